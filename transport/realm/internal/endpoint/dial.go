@@ -1,0 +1,142 @@
+package endpoint
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"net/url"
+	"strings"
+	"sync"
+	"unicode"
+
+	"github.com/coder/websocket"
+
+	"github.com/ferrymq/ferry/messaging"
+)
+
+// A Socket is a client's WebSocket.
+type Socket struct {
+	*websocket.Conn
+	tcp *corkedConn
+}
+
+// Dial opens the server's Engine.IO WebSocket, offering the subprotocols. ctx
+// bounds the handshake alone. It uses no proxy and follows no redirect, so
+// credentials go only to the host in the URL. An error that retrying cannot
+// cure wraps a sentinel on which Open gives up.
+func (e *Endpoint) Dial(ctx context.Context, subprotocols ...string) (*Socket, error) {
+	tcp, err := new(net.Dialer).DialContext(ctx, "tcp", e.Host)
+	if err != nil {
+		return nil, err
+	}
+	s := &Socket{tcp: &corkedConn{Conn: tcp}}
+	target := url.URL{Scheme: "ws", Host: e.Host, Path: "/socket.io/", RawQuery: "EIO=4&transport=websocket"}
+	if e.tls != nil {
+		target.Scheme = "wss"
+	}
+	client := &http.Client{
+		Transport: &http.Transport{
+			DialContext:     func(context.Context, string, string) (net.Conn, error) { return s.tcp, nil },
+			TLSClientConfig: e.tls,
+		},
+		CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
+	}
+	var resp *http.Response
+	s.Conn, resp, err = websocket.Dial(ctx, target.String(), &websocket.DialOptions{HTTPClient: client, Subprotocols: subprotocols}) //nolint:bodyclose // Dial closes it
+	if err != nil {
+		_ = tcp.Close()
+		return nil, explain(err, resp)
+	}
+	return s, nil
+}
+
+// explain classifies a failed handshake.
+func explain(err error, resp *http.Response) error {
+	if cause, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
+		return fmt.Errorf("%w: %w; set Config.TLS to trust the server's certificate", messaging.ErrUnauthorized, cause)
+	}
+	if errors.Is(err, http.ErrSchemeMismatch) {
+		return fmt.Errorf("%w: the server does not use TLS; use realm://", messaging.ErrInvalid)
+	}
+	if resp == nil || resp.StatusCode == http.StatusSwitchingProtocols {
+		if cause, ok := errors.AsType[*url.Error](err); ok {
+			err = cause.Err
+		}
+		return fmt.Errorf("WebSocket handshake: %w", err)
+	}
+	body, _ := io.ReadAll(io.LimitReader(resp.Body, 200))
+	answer := fmt.Sprintf("the server answered the WebSocket handshake with HTTP %d %q", resp.StatusCode, strings.TrimFunc(string(body), unicode.IsSpace))
+	switch code := resp.StatusCode; {
+	case code == http.StatusUnauthorized, code == http.StatusForbidden:
+		return fmt.Errorf("%w: %s", messaging.ErrUnauthorized, answer)
+	case code == http.StatusBadRequest && strings.Contains(answer, "HTTPS"):
+		return fmt.Errorf("%w: the server uses TLS; use realms://", messaging.ErrInvalid)
+	case code == http.StatusRequestTimeout, code == http.StatusTooManyRequests, code >= http.StatusInternalServerError:
+		return errors.New(answer)
+	}
+	return fmt.Errorf("%w: %s; check that the host and port are a realm server's", messaging.ErrInvalid, answer)
+}
+
+// Write is Conn.Write in few system calls: a masked message would otherwise
+// leave in pieces of 4 KiB. Calls must not overlap.
+func (s *Socket) Write(ctx context.Context, typ websocket.MessageType, p []byte) error {
+	if len(p) < 4000 {
+		return s.Conn.Write(ctx, typ, p)
+	}
+	s.tcp.cork()
+	return errors.Join(s.Conn.Write(ctx, typ, p), s.tcp.uncork())
+}
+
+// CloseNow drops the connection without waiting for the peer, not even to
+// take a TLS alert.
+func (s *Socket) CloseNow() error {
+	err := s.tcp.Close()
+	_ = s.Conn.CloseNow()
+	return err
+}
+
+// A corkedConn gathers writes between cork and uncork.
+type corkedConn struct {
+	net.Conn
+
+	mu     sync.Mutex
+	corked bool
+	held   []byte
+}
+
+const corkSize = 128 << 10
+
+func (c *corkedConn) Write(p []byte) (int, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if !c.corked {
+		return c.Conn.Write(p)
+	}
+	if c.held = append(c.held, p...); len(c.held) < corkSize {
+		return len(p), nil
+	}
+	return len(p), c.flush()
+}
+
+func (c *corkedConn) cork() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.corked = true
+}
+
+func (c *corkedConn) uncork() error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.corked = false
+	return c.flush()
+}
+
+func (c *corkedConn) flush() error {
+	_, err := c.Conn.Write(c.held)
+	c.held = c.held[:0]
+	return err
+}
