@@ -1,0 +1,2 @@
+// Package conformance checks that a transport keeps Ferry's contract.
+package conformance

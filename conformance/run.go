@@ -1,0 +1,63 @@
+package conformance
+
+import (
+	"fmt"
+	"slices"
+	"testing"
+
+	"golang.org/x/sync/errgroup"
+)
+
+// casesAtOnce is how many cases share the broker at one time. Cases mostly
+// wait, so it does not depend on the number of processors.
+const casesAtOnce = 12
+
+// A testCase checks one behaviour.
+type testCase struct {
+	promise promise
+	name    string
+	check   func(*scene)
+}
+
+// String is the name of the case's subtest.
+func (c testCase) String() string { return fmt.Sprintf("%02d_%s", int(c.promise), c.name) }
+
+func allCases() []testCase {
+	cases := slices.Concat(publishCases)
+	slices.SortStableFunc(cases, func(a, b testCase) int { return int(a.promise - b.promise) })
+	return cases
+}
+
+// Run checks a transport against Ferry's contract, in one subtest for each
+// behaviour. A subtest's name begins with the number of its promise.
+//
+// Subtests run concurrently, and each calls newHarness once. They may all
+// share one broker: a case makes up its own names and deletes its queues.
+func Run(t *testing.T, newHarness func(t *testing.T) Harness) {
+	runCases(t, newHarness, allCases())
+}
+
+// RunModel checks a transport against a reference model, with random
+// sequences of publishing, subscribing, settling, closing and cutting links.
+// It calls newHarness as [Run] does.
+func RunModel(t *testing.T, newHarness func(t *testing.T) Harness) {
+	runCases(t, newHarness, nil)
+}
+
+func runCases(t *testing.T, newHarness func(t *testing.T) Harness, cases []testCase) {
+	var running errgroup.Group
+	running.SetLimit(casesAtOnce)
+	for _, c := range cases {
+		running.Go(func() error {
+			t.Run(c.String(), func(t *testing.T) { c.run(t, newHarness(t)) })
+			return nil
+		})
+	}
+	_ = running.Wait() // failures go to t
+}
+
+func (c testCase) run(t testing.TB, h Harness) {
+	s := newScene(t, h, c.promise)
+	defer s.strike()
+	c.check(s)
+}
