@@ -91,7 +91,8 @@ type Link interface {
 	// or a *messaging.BatchError with one for each message:
 	//
 	//   - messaging.ErrUnconfirmed: it may have been delivered;
-	//   - ErrLinkDown alone: it was not sent, and the next link may send it;
+	//   - ErrLinkDown or messaging.ErrBlocked alone: it was not delivered, and
+	//     is sent again until the caller's deadline;
 	//   - any other: it was not delivered, and is not sent again.
 	//
 	// Concurrent calls should share round trips. Send neither changes b nor

@@ -1,0 +1,98 @@
+package client
+
+import (
+	"context"
+	"errors"
+	"os"
+	"time"
+
+	"go.uber.org/zap"
+	"go.uber.org/zap/zapcore"
+
+	"github.com/ferrymq/ferry/messaging"
+	"github.com/ferrymq/ferry/transport/driver"
+)
+
+// A reporter passes events to the application's logger and callback.
+type reporter struct {
+	log     *zap.Logger
+	onEvent func(messaging.Event)
+	posted  chan messaging.Event
+}
+
+// maxPosted bounds the driver's events that wait for a slow callback.
+const maxPosted = 256
+
+func newReporter(opts Options, address string) *reporter {
+	log := opts.Logger
+	switch {
+	case log != nil:
+	case opts.OnEvent != nil:
+		log = zap.NewNop()
+	default:
+		encoder := zapcore.NewConsoleEncoder(zap.NewDevelopmentEncoderConfig())
+		core := zapcore.NewCore(encoder, zapcore.Lock(os.Stderr), zap.WarnLevel)
+		log = zap.New(zapcore.NewSamplerWithOptions(core, time.Second, 100, 100))
+	}
+	return &reporter{
+		log:     log.Named("ferry").With(zap.String("broker", address)),
+		onEvent: opts.OnEvent,
+		posted:  make(chan messaging.Event, maxPosted),
+	}
+}
+
+// report runs the application's code, so the caller holds no lock.
+func (r *reporter) report(e messaging.Event) {
+	level := zap.InfoLevel
+	if e.Err != nil {
+		level = zap.WarnLevel
+	}
+	if entry := r.log.Check(level, e.Kind.String()); entry != nil {
+		entry.Write(eventFields(e)...)
+	}
+	if r.onEvent != nil {
+		r.onEvent(e)
+	}
+}
+
+func eventFields(e messaging.Event) []zap.Field {
+	fields := make([]zap.Field, 0, 4)
+	if e.Queue != "" {
+		fields = append(fields, zap.String("queue", e.Queue))
+	}
+	if e.MessageID != "" {
+		fields = append(fields, zap.String("message_id", e.MessageID))
+	}
+	fields = append(fields, zap.Error(e.Err))
+	if p, ok := errors.AsType[*panicError](e.Err); ok {
+		fields = append(fields, zap.ByteString("stack", p.stack))
+	}
+	return fields
+}
+
+// post has an event reported later, for a driver that must not be kept waiting.
+func (r *reporter) post(e messaging.Event) {
+	select {
+	case r.posted <- e:
+	default: // Health still tells the present state
+	}
+}
+
+// relay reports posted events until ctx ends.
+func (r *reporter) relay(ctx context.Context) {
+	for {
+		select {
+		case e := <-r.posted:
+			r.report(e)
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+func deadLetterEvent(queue, messageID string, s driver.Settlement, cause error) messaging.Event {
+	if cause == nil {
+		cause = errors.New(s.Reason)
+	}
+	return messaging.Event{Kind: messaging.EventDeadLettered, Queue: queue, MessageID: messageID, Err: cause}
+}
