@@ -40,7 +40,7 @@ func (h *Hello) code(c *coder) {
 type Welcome struct {
 	Realm, Role string
 	Heartbeat   time.Duration
-	// Window is how many bytes of Publish bodies may be sent, and not yet
+	// Window is how many bytes of Publish frames may be sent, and not yet
 	// Taken, before the client starts no more.
 	Window      int
 	MaxBodySize int
@@ -61,8 +61,8 @@ func (w *Welcome) code(c *coder) {
 type Source struct {
 	Kind                 driver.Kind
 	Queue, Pattern, From string
+	Consumer             string // the name, if any, under which tyo-mq producers hear of it
 	Prefetch             int
-	NoAck                bool
 }
 
 func (s *Source) code(c *coder) {
@@ -70,12 +70,12 @@ func (s *Source) code(c *coder) {
 	c.text(&s.Queue)
 	c.text(&s.Pattern)
 	c.text(&s.From)
+	c.text(&s.Consumer)
 	c.count(&s.Prefetch)
-	c.flags(&s.NoAck)
 }
 
 // Credited reports whether Credit, not Settle, makes room in the stream.
-func (s *Source) Credited() bool { return s.NoAck || s.Kind == driver.Replies }
+func (s *Source) Credited() bool { return s.Kind == driver.Replies }
 
 // A Name is a producer's or a consumer's.
 type Name struct {

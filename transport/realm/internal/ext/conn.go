@@ -17,12 +17,12 @@ type Socket interface {
 	Reader(context.Context) (websocket.MessageType, io.Reader, error)
 	Write(context.Context, websocket.MessageType, []byte) error
 	SetReadLimit(int64)
-	// CloseNow drops the connection without blocking.
+	// CloseNow drops the connection without waiting for the peer. It may be repeated.
 	CloseNow() error
 }
 
 // A Conn exchanges frames over a Socket. For the handshake it is used by one
-// goroutine, with Read and WriteNow. From Start on, its other methods may be
+// goroutine, with Expect and WriteNow. From Start on, its other methods may be
 // called from any.
 type Conn struct {
 	socket Socket
@@ -31,8 +31,8 @@ type Conn struct {
 	out    outbox
 
 	ending  atomic.Pointer[error] // the first reason to end
-	endOnce sync.Once
-	done    chan struct{}
+	life    context.Context
+	end     context.CancelFunc
 	running sync.WaitGroup
 
 	// What the heartbeat goes by.
@@ -56,6 +56,9 @@ type Options struct {
 	Backlog int
 }
 
+// MinHeartbeat is the shortest heartbeat that a server grants.
+const MinHeartbeat = 100 * time.Millisecond
+
 // Why a connection ends when its peer is still there, or may be.
 var (
 	ErrSilent  = errors.New("nothing was heard for three heartbeats")
@@ -64,7 +67,8 @@ var (
 
 // NewConn wraps s. Until Start it takes frames of up to handshakeLimit bytes.
 func NewConn(s Socket, handshakeLimit int) *Conn {
-	c := &Conn{socket: s, done: make(chan struct{})}
+	c := &Conn{socket: s}
+	c.life, c.end = context.WithCancel(context.Background())
 	c.in.limit = handshakeLimit
 	c.out.wake = make(chan struct{}, 1)
 	return c
@@ -80,7 +84,10 @@ func (c *Conn) Start(opts Options) {
 }
 
 // Done is closed once the connection has ended.
-func (c *Conn) Done() <-chan struct{} { return c.done }
+func (c *Conn) Done() <-chan struct{} { return c.life.Done() }
+
+// Context ends with the connection.
+func (c *Conn) Context() context.Context { return c.life }
 
 // Err says why the connection has ended, or is about to. It is nil until then.
 func (c *Conn) Err() error {
@@ -96,11 +103,9 @@ func (c *Conn) Wait() { c.running.Wait() }
 // Drop ends the connection at once.
 func (c *Conn) Drop(reason error) {
 	c.ending.CompareAndSwap(nil, &reason)
-	c.endOnce.Do(func() {
-		close(c.done)
-		c.schedule(0, nil)
-		_ = c.socket.CloseNow()
-	})
+	c.end()
+	c.schedule(0, nil)
+	_ = c.socket.CloseNow()
 }
 
 // closingTime is how long a peer has to hang up after a Closing frame. Hanging
@@ -127,7 +132,7 @@ func (c *Conn) schedule(after time.Duration, f func()) {
 	if c.timer != nil {
 		c.timer.Stop()
 	}
-	if f != nil {
+	if f != nil && c.life.Err() == nil {
 		c.timer = time.AfterFunc(after, f)
 	}
 }

@@ -2,6 +2,7 @@ package ext
 
 import (
 	"errors"
+	"fmt"
 	"math"
 	"strings"
 	"unicode"
@@ -50,6 +51,11 @@ func (e *Error) Is(target error) bool {
 func (e *Error) code(c *coder) {
 	number(c, &e.Kinds, math.MaxUint64)
 	c.text(&e.Text)
+}
+
+// TooLarge is the error for a body over the server's limit.
+func TooLarge(size, limit int) error {
+	return fmt.Errorf("%w: the body has %d bytes and this server takes %d; send less, or raise its limit on message size", messaging.ErrInvalid, size, limit)
 }
 
 // Printable makes a peer's text safe for a log or a terminal.

@@ -49,7 +49,7 @@ const (
 	TypeWarning                  // Error: a publish that asked for no answer was refused
 	TypeDeliver                  // to a stream: deliveries
 	TypeSettle                   // to a stream: Settle
-	TypeCredit                   // to a stream whose deliveries are not settled: Number
+	TypeCredit                   // to a stream of replies: Number
 	TypeEnded                    // to a stream: Error
 	TypePresence                 // to a watch: Number, 1 for online
 )
@@ -89,6 +89,7 @@ type Frame struct {
 	Type Type
 	ID   uint64
 	Body []byte
+	Size int // of the whole frame on the wire
 }
 
 const headerSize = 5 // the type, and the size of what follows
@@ -116,25 +117,27 @@ func Append(dst []byte, t Type, id uint64, body Body) []byte {
 	return End(dst, start)
 }
 
-// Split takes the first frame off b, and returns how many bytes it had: 0 if b
-// holds only a part. A frame over limit is an error as soon as its header is in.
-func Split(b []byte, limit int) (f Frame, n int, err error) {
+// Split returns the first frame in b, or one of Size 0 if b holds only a part.
+// A frame over limit is an error as soon as its header is in.
+func Split(b []byte, limit int) (Frame, error) {
 	if len(b) < headerSize {
-		return Frame{}, 0, nil
+		return Frame{}, nil
 	}
 	size := binary.LittleEndian.Uint32(b[1:])
 	if int64(size) > int64(limit) {
-		return Frame{}, 0, fmt.Errorf("%w: a frame of %d bytes is over the limit of %d", ErrProtocol, size, limit)
+		return Frame{}, fmt.Errorf("%w: a frame of %d bytes is over the limit of %d", ErrProtocol, size, limit)
 	}
-	if n = headerSize + int(size); len(b) < n {
-		return Frame{}, 0, nil
+	n := headerSize + int(size)
+	if len(b) < n {
+		return Frame{}, nil
 	}
 	id, idSize := binary.Uvarint(b[headerSize:n])
-	if f = (Frame{Type: Type(b[0]), ID: id}); idSize <= 0 {
-		return Frame{}, 0, f.malformed()
+	f := Frame{Type: Type(b[0]), ID: id, Size: n}
+	if idSize <= 0 {
+		return Frame{}, f.malformed()
 	}
 	f.Body = b[headerSize+idSize : n : n]
-	return f, n, nil
+	return f, nil
 }
 
 // Decode reads the frame's body, all of it, into body, which may be nil.

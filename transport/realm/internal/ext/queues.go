@@ -18,14 +18,8 @@ const maxArguments = 64
 // NewQueues checks that the wire can carry queues, and copies them with each
 // argument as a bool, an int64, a float64 or a string.
 func NewQueues(queues []messaging.Queue) (Queues, error) {
-	if len(queues) > MaxList {
-		return nil, fmt.Errorf("%w: a Topology may have %d queues; declare the rest separately", messaging.ErrInvalid, MaxList)
-	}
 	queues = slices.Clone(queues)
 	for i, q := range queues {
-		if len(q.Arguments) > maxArguments {
-			return nil, fmt.Errorf("%w: queue %q has over %d arguments", messaging.ErrInvalid, q.Name, maxArguments)
-		}
 		plain := maps.Clone(q.Arguments)
 		for name, value := range q.Arguments {
 			switch v := reflect.ValueOf(value); {
@@ -46,7 +40,29 @@ func NewQueues(queues []messaging.Queue) (Queues, error) {
 		}
 		queues[i].Arguments = plain
 	}
-	return queues, nil
+	return queues, Queues(queues).CheckSizes()
+}
+
+// CheckSizes refuses queues that are too many for one frame, or whose
+// arguments are too many or too long.
+func (qs Queues) CheckSizes() error {
+	size := 0
+	for _, q := range qs {
+		if len(q.Arguments) > maxArguments {
+			return fmt.Errorf("%w: queue %q has over %d arguments", messaging.ErrInvalid, q.Name, maxArguments)
+		}
+		for name, value := range q.Arguments {
+			text, _ := value.(string)
+			if max(len(name), len(text)) > messaging.MaxNameSize {
+				return fmt.Errorf("%w: the argument %.32q of queue %q has a name or value of over %d bytes", messaging.ErrInvalid, name, q.Name, messaging.MaxNameSize)
+			}
+			size += len(name) + len(text) + 16
+		}
+	}
+	if len(qs) > MaxList || size > MaxFrameSize/4 {
+		return fmt.Errorf("%w: a Topology may have %d queues and 4 MiB of arguments; declare the rest separately", messaging.ErrInvalid, MaxList)
+	}
+	return nil
 }
 
 func (qs *Queues) code(c *coder) {

@@ -10,8 +10,7 @@ import (
 	"github.com/coder/websocket"
 )
 
-// ErrText reports a text message, which the extension never sends.
-var ErrText = fmt.Errorf("%w: got a text message", ErrProtocol)
+var errText = fmt.Errorf("%w: got a text message", ErrProtocol)
 
 // An inbox holds the bytes that are read but not yet handled.
 type inbox struct {
@@ -20,15 +19,27 @@ type inbox struct {
 	next  int
 }
 
-// Read returns the next frame, which is valid until the next call. A Closing
+// Expect reads a frame of the handshake into body.
+func (c *Conn) Expect(t Type, body Body) error {
+	f, err := c.read()
+	if err != nil {
+		return err
+	}
+	if f.Type != t {
+		return f.Unexpected()
+	}
+	return f.Decode(body)
+}
+
+// read returns the next frame, which is valid until the next call. A Closing
 // frame is returned as its *Error.
-func (c *Conn) Read() (Frame, error) {
+func (c *Conn) read() (Frame, error) {
 	for in := &c.in; ; {
 		if in.buf != nil {
-			f, n, err := Split(in.buf.B[in.next:], in.limit)
-			if in.next += n; f.Type == TypeClosing {
+			f, err := Split(in.buf.B[in.next:], in.limit)
+			if in.next += f.Size; f.Type == TypeClosing {
 				return Frame{}, closingReason(f)
-			} else if n > 0 || err != nil {
+			} else if f.Size > 0 || err != nil {
 				return f, err
 			}
 			in.compact()
@@ -82,14 +93,14 @@ func (c *Conn) readMessage() error {
 	case err != io.EOF: //nolint:errorlint // a wrapped EOF is a message cut short
 		return err
 	case typ != websocket.MessageBinary:
-		return ErrText
+		return errText
 	}
 	return nil
 }
 
 func (c *Conn) readLoop() {
 	for c.Err() == nil {
-		f, err := c.Read()
+		f, err := c.read()
 		if err != nil && !errors.Is(err, ErrProtocol) {
 			c.Drop(err)
 			return

@@ -54,9 +54,9 @@ func (c *Conn) Send(t Type, id uint64, body Body) {
 // SendEncoded is Send for the frames that encode appends, under a lock.
 func (c *Conn) SendEncoded(encode func(dst []byte) []byte) {
 	c.out.mu.Lock()
-	if c.Err() == nil {
-		b := c.out.sealed()
-		b.B = encode(b.B)
+	b := c.out.sealed()
+	if encoded := encode(b.B); c.Err() == nil {
+		b.B = encoded
 	}
 	c.out.mu.Unlock()
 	c.Wake()
@@ -107,7 +107,7 @@ func (c *Conn) WaitForRoom() error {
 		o.mu.Unlock()
 		select {
 		case <-room:
-		case <-c.done:
+		case <-c.Done():
 		}
 	}
 	return c.Err()
@@ -117,7 +117,7 @@ func (c *Conn) writeLoop() {
 	for {
 		select {
 		case <-c.out.wake:
-		case <-c.done:
+		case <-c.Done():
 			return
 		}
 		// The goroutine that woke the writer often has others behind it, ready
