@@ -22,8 +22,11 @@ type testCase struct {
 // String is the name of the case's subtest.
 func (c testCase) String() string { return fmt.Sprintf("%02d_%s", int(c.promise), c.name) }
 
-func allCases() []testCase {
-	cases := slices.Concat(publishCases)
+// sharedCases are those that may run beside any other.
+func sharedCases() []testCase {
+	cases := slices.Concat(publishCases, payloadCases, selectCases, exchangeCases, queueCases, adminCases,
+		sharingCases, orderCases, settleCases, retryCases, deadLetterCases, attemptCases, fidelityCases,
+		nameCases, rpcCases, reconnectCases, closeCases, reportCases, helperCases)
 	slices.SortStableFunc(cases, func(a, b testCase) int { return int(a.promise - b.promise) })
 	return cases
 }
@@ -34,7 +37,8 @@ func allCases() []testCase {
 // Subtests run concurrently, and each calls newHarness once. They may all
 // share one broker: a case makes up its own names and deletes its queues.
 func Run(t *testing.T, newHarness func(t *testing.T) Harness) {
-	runCases(t, newHarness, allCases())
+	runCases(t, newHarness, sharedCases())
+	runCases(t, newHarness, soloCases)
 }
 
 // RunModel checks a transport against a reference model, with random

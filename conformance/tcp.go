@@ -11,8 +11,8 @@ import (
 )
 
 // TCP returns a Harness for the broker at rawURL, which has one host and an
-// explicit port. A connection whose links a case cuts goes through a loopback
-// proxy of its own.
+// explicit port. Each connection goes through a loopback proxy of its own,
+// which is its Network.
 func TCP(rawURL string) Harness {
 	return Harness{Config: transport.Config{URL: rawURL}, Dial: dialThroughProxy}
 }
