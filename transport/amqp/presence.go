@@ -1,0 +1,188 @@
+package amqp
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/rabbitmq/amqp091-go"
+
+	"github.com/ferrymq/ferry/messaging"
+)
+
+const (
+	presencePoll = 500 * time.Millisecond
+	reclaimPoll  = 100 * time.Millisecond
+	// reclaimGrace is how long a name may stay locked after its token is free.
+	reclaimGrace = 2 * time.Second
+)
+
+// errGhost reports a name that an earlier link of this connector still locks.
+var errGhost = errors.New("the broker has not noticed that the last link is gone")
+
+func presenceKey(role messaging.Role, name string) string { return ownName(role.String(), name) }
+
+// A claim is a name held through exclusive queues. One is bound under the name
+// for watchers to probe. A consumer also locks a queue named after the name,
+// and one named after its connector's token, which tells a lock that its own
+// dead link holds from a rival's.
+type claim struct {
+	link   *link
+	name   string
+	locks  bool     // the name is a consumer's
+	queues []string // those that this link owns, to delete in reverse
+
+	stopReclaiming context.CancelFunc
+	reclaimed      chan struct{}
+}
+
+func (l *link) Claim(ctx context.Context, role messaging.Role, name string) (func(context.Context) error, error) {
+	undo := func(c *claim) { l.warn(fmt.Sprintf("give up the name %q", name), c.release(l.ctx)) }
+	c, err := await(ctx, l, func() (*claim, error) {
+		c := &claim{link: l, name: name, locks: role == messaging.RoleConsumer}
+		err := c.take(ctx, role)
+		if err != nil {
+			undo(c)
+		}
+		return c, err
+	}, undo)
+	if err != nil {
+		return nil, err
+	}
+	return func(ctx context.Context) error {
+		return l.run(ctx, func() error { return c.release(l.ctx) })
+	}, nil
+}
+
+func (c *claim) take(ctx context.Context, role messaging.Role) error {
+	l := c.link
+	var ghost bool
+	if c.locks {
+		err := c.lock(ctx)
+		if ghost = errors.Is(err, errGhost); err != nil && !ghost {
+			return err
+		}
+		l.connector.names.Store(c.name, nil)
+	}
+	beacon := ownName("presence", newID())
+	if err := c.own(ctx, beacon); err != nil {
+		return err
+	}
+	if err := l.bind(ctx, messaging.Binding{Exchange: signalExchange, Queue: beacon, RoutingKey: presenceKey(role, c.name)}); err != nil {
+		return err
+	}
+	if ghost {
+		ctx, cancel := context.WithCancel(l.ctx)
+		c.stopReclaiming, c.reclaimed = cancel, make(chan struct{})
+		l.spawn(func() { c.reclaim(ctx) })
+	}
+	return nil
+}
+
+func (c *claim) own(ctx context.Context, queue string) error {
+	err := c.link.call(ctx, func(ch *channel) error {
+		return ch.declareExclusive(queue, Table{amqp091.QueueMaxLenArg: int64(0)})
+	})
+	if err == nil {
+		c.queues = append(c.queues, queue)
+	}
+	return err
+}
+
+// locked reports an exclusive queue that is another socket's, even one whose node is down.
+func locked(err error) bool {
+	return refused(err, amqp091.ResourceLocked) || refused(err, amqp091.NotFound)
+}
+
+func (c *claim) lock(ctx context.Context) error {
+	l := c.link
+	if err := c.own(ctx, ownName("token-"+l.connector.token, c.name)); locked(err) {
+		return errGhost
+	} else if err != nil {
+		return err
+	}
+	_, wasOurs := l.connector.names.Load(c.name)
+	for giveUp := time.Now().Add(reclaimGrace); ; {
+		if err := c.own(ctx, ownName("name", c.name)); !locked(err) {
+			return err
+		}
+		if !wasOurs || time.Now().After(giveUp) {
+			return fmt.Errorf("%w: another consumer is named %q", messaging.ErrNameTaken, c.name)
+		}
+		if err := l.sleep(ctx, reclaimPoll); err != nil {
+			return err
+		}
+	}
+}
+
+// reclaim locks the name once the old link lets go. If a rival is quicker it
+// ends the link, so that the next one's Claim reports the loss.
+func (c *claim) reclaim(ctx context.Context) {
+	defer close(c.reclaimed)
+	for pause := reclaimPoll; c.link.sleep(ctx, pause) == nil; pause = min(2*pause, time.Second) {
+		err := c.lock(ctx)
+		if errors.Is(err, errGhost) {
+			continue
+		}
+		if err != nil && ctx.Err() == nil {
+			c.link.fail(fmt.Errorf("reclaim the name %q: %s", c.name, err.Error()))
+		}
+		return
+	}
+}
+
+func (c *claim) release(ctx context.Context) error {
+	if c.stopReclaiming != nil {
+		c.stopReclaiming()
+		if err := c.link.wait(ctx, c.reclaimed); err != nil {
+			return err
+		}
+	}
+	for len(c.queues) > 0 {
+		last := len(c.queues) - 1
+		if err := c.link.deleteQueues(ctx, c.queues[last]); err != nil {
+			return err
+		}
+		if c.queues = c.queues[:last]; last == 0 && c.locks {
+			c.link.connector.names.Delete(c.name)
+		}
+	}
+	return nil
+}
+
+func (l *link) Watch(ctx context.Context, role messaging.Role, name string, f func(online bool)) (func(), error) {
+	key := presenceKey(role, name)
+	online, err := l.probe(ctx, key)
+	if err != nil {
+		return nil, err
+	}
+	f(online)
+	watching, stop := context.WithCancel(l.ctx)
+	l.spawn(func() {
+		for failing := false; l.sleep(watching, presencePoll) == nil; {
+			online, err := l.probe(watching, key)
+			if err == nil {
+				f(online)
+			} else if !failing {
+				l.warn(fmt.Sprintf("watch %v %q", role, name), err)
+			}
+			failing = err != nil
+		}
+	})
+	return stop, nil
+}
+
+// probe reports whether anyone holds the name with this key. A nack comes from
+// a holder that is going, so it asks again.
+func (l *link) probe(ctx context.Context, key string) (bool, error) {
+	for {
+		online, err := l.signalKey(ctx, key, "")
+		if !errors.Is(err, errNacked) {
+			return online, err
+		}
+		if err := l.sleep(ctx, reclaimPoll); err != nil {
+			return false, err
+		}
+	}
+}
