@@ -2,7 +2,6 @@ package conformance
 
 import (
 	"context"
-	"errors"
 	"sync/atomic"
 
 	"github.com/ferrymq/ferry/messaging"
@@ -65,27 +64,14 @@ var attemptCases = []testCase{
 		c := s.connect()
 		cfg := subConfig{Queue: c.newQueue("q", "a"), Retry: oneTry}
 		for range livesToConvict + 2 {
-			holder := s.connect()
-			a := holder.handBack(cfg)
-			s.equal("Attempt", a.Attempt, 1)
+			tp := c.hold(cfg)
+			tp.attempt("a", 1)
+			s.fails("Close with a Pending message", tp.Close(s.briefly()), context.DeadlineExceeded)
 		}
 		c.subscribe(cfg).attempt("a", 1)
 	}},
 	{attempts, "PoisonMessageBecomesADeadLetter", withAdmin(func(s *scene) { checkPoison(s, nil, nil) })},
 	{attempts, "PoisonMessagesNeighboursAreHandled", withAdmin(func(s *scene) { checkPoison(s, numbered("before", 2), numbered("after", 5)) })},
-}
-
-// handBack takes a queue's only message and closes the connection in good
-// order without settling it.
-func (p *peer) handBack(cfg subConfig) arrival {
-	p.s.t.Helper()
-	tp := p.hold(cfg)
-	a := tp.next()
-	if err := tp.Close(p.s.briefly()); !errors.Is(err, context.DeadlineExceeded) {
-		p.s.fatalf("Close with a Pending message gave %v; want its deadline", err)
-	}
-	p.close()
-	return a
 }
 
 // checkPoison runs one consumer after another, each of which dies on meeting

@@ -61,7 +61,7 @@ var closeCases = []testCase{
 		call.succeeds()
 		results.expect("result")
 	}},
-	{draining, "CloseHandsBackWhatWasNotStarted", func(s *scene) { checkHandsBack(s, subConfig{}) }},
+	{draining, "CloseHandsBackWhatWasNotStarted", checkHandsBack},
 	{draining, "CloseFlushesAcknowledgements", func(s *scene) {
 		c, bodies := s.connect(), numbered("m", 100)
 		queue := c.newQueue("q", bodies...)
@@ -220,10 +220,9 @@ func (p *peer) expectIntakeStopped(queue string) {
 
 // checkHandsBack closes a subscription that has received more than it has
 // started. Each message must be handled once, as a first attempt.
-func checkHandsBack(s *scene, cfg subConfig) {
-	s.t.Helper()
+func checkHandsBack(s *scene) {
 	c, bodies, release := s.connect(), numbered("m", 10), s.gate()
-	cfg.Queue = c.newQueue("q", bodies...)
+	cfg := subConfig{Queue: c.newQueue("q", bodies...)}
 	tp := c.handle(cfg, release.ack)
 	tp.expect(bodies[0])
 	closing := tp.startClose()

@@ -162,12 +162,24 @@ var settleCases = []testCase{
 	{settling, "NoAckDoesNotRepeatAfterACrash", func(s *scene) {
 		c, lost := s.connect(), s.connect()
 		queue := c.newQueue("q", "a")
-		lost.handle(subConfig{Queue: queue, NoAck: true, Prefetch: 1}, s.gate().ack).expect("a")
-		outlast(brief) // nothing shows when the broker has let go
+		cfg := subConfig{Queue: queue, NoAck: true}
+		lost.handle(cfg, s.gate().ack).expect("a")
 		lost.crash()
-		c.expectEmpty(queue)
+		c.expectNoMore(c.subscribe(cfg))
 	}},
-	{settling, "NoAckHandsBackWhatItDidNotHandle", func(s *scene) { checkHandsBack(s, subConfig{NoAck: true}) }},
+	{draining, "NoAckLosesNothingAtClose", func(s *scene) {
+		c, bodies, release := s.connect(), numbered("m", 10), s.gate()
+		cfg := subConfig{Queue: c.newQueue("q", bodies...), NoAck: true, Prefetch: 4}
+		tp := c.handle(cfg, release.ack)
+		tp.expect(bodies[0])
+		closing := tp.startClose()
+		c.expectIntakeStopped(cfg.Queue)
+		release.open()
+		closing.succeeds()
+		after := c.subscribe(cfg)
+		after.expect(bodies[len(tp.seen()):]...)
+		c.expectNoMore(after)
+	}},
 }
 
 func panics(context.Context, *delivery) (status, error) { panic(errBoom) }

@@ -1,8 +1,11 @@
 package conformance
 
 import (
+	"cmp"
 	"fmt"
+	"os"
 	"slices"
+	"strconv"
 	"testing"
 
 	"golang.org/x/sync/errgroup"
@@ -20,7 +23,12 @@ type testCase struct {
 }
 
 // String is the name of the case's subtest.
-func (c testCase) String() string { return fmt.Sprintf("%02d_%s", int(c.promise), c.name) }
+func (c testCase) String() string {
+	if c.promise == 0 { // a model case, which finds out what it has broken
+		return c.name
+	}
+	return fmt.Sprintf("%02d_%s", int(c.promise), c.name)
+}
 
 // sharedCases are those that may run beside any other.
 func sharedCases() []testCase {
@@ -44,8 +52,23 @@ func Run(t *testing.T, newHarness func(t *testing.T) Harness) {
 // RunModel checks a transport against a reference model, with random
 // sequences of publishing, subscribing, settling, closing and cutting links.
 // It calls newHarness as [Run] does.
+//
+// Each seed is a subtest, and a failure lists its steps. It tries the seeds 1
+// to 12, or to the number in the environment variable FERRY_MODEL_SEEDS.
 func RunModel(t *testing.T, newHarness func(t *testing.T) Harness) {
-	runCases(t, newHarness, nil)
+	seeds, err := strconv.Atoi(cmp.Or(os.Getenv("FERRY_MODEL_SEEDS"), "12"))
+	if err != nil || seeds < 1 {
+		t.Fatalf("conformance: FERRY_MODEL_SEEDS is %q; want a number of seeds, such as 100", os.Getenv("FERRY_MODEL_SEEDS"))
+	}
+	runCases(t, newHarness, modelCases(seeds))
+}
+
+func modelCases(seeds int) []testCase {
+	cases := make([]testCase, seeds)
+	for i := range cases {
+		cases[i] = testCase{name: "Seed" + strconv.Itoa(i+1), check: func(s *scene) { newWalk(s, i+1).run() }}
+	}
+	return cases
 }
 
 func runCases(t *testing.T, newHarness func(t *testing.T) Harness, cases []testCase) {

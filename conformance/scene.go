@@ -63,6 +63,7 @@ type scene struct {
 
 	peers             []*peer
 	queues, exchanges map[string]bool // to delete
+	steps             []string        // what a random case has done, for its failure to tell
 }
 
 func newScene(t testing.TB, h Harness, p promise) *scene {
@@ -141,7 +142,8 @@ func (s *scene) exchange(label string) string {
 
 func (s *scene) fatalf(format string, args ...any) {
 	s.t.Helper()
-	s.t.Fatalf("%v is broken: %s", s.promise, fmt.Sprintf(format, args...))
+	verdict := fmt.Sprintf("%v is broken: %s", s.promise, fmt.Sprintf(format, args...))
+	s.t.Fatal(strings.Join(append([]string{verdict}, s.steps...), "\n"))
 }
 
 // ok fails the case if what gave an error.
