@@ -230,6 +230,16 @@ func (b *Broker) Queues() []QueueStatus {
 	return list
 }
 
+// Queue returns one queue's state, if it exists.
+func (b *Broker) Queue(name string) (QueueStatus, bool) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if q := b.queues[name]; q != nil {
+		return q.status(), true
+	}
+	return QueueStatus{}, false
+}
+
 // IsReplyQueue reports whether a Replies stream made this queue.
 func (b *Broker) IsReplyQueue(name string) bool {
 	b.mu.Lock()

@@ -3,6 +3,7 @@ package broker
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"time"
@@ -101,51 +102,68 @@ func swapSeparators(topic string) string {
 	return string(key)
 }
 
-// scanDead calls visit, under the lock, with a queue's present dead letters, a
-// page at a time, until it returns false.
-func (s *Session) scanDead(ctx context.Context, name string, visit func(q *queue, page []Entry) bool) error {
+// scanDead goes through the dead letters that a queue has now, a page at a
+// time. It calls visit under the lock and then pause without it, until either
+// fails.
+func (s *Session) scanDead(ctx context.Context, name string, visit func(q *queue, page []Entry) error, pause func() error) error {
 	q, err := s.lockQueue(name)
 	if err != nil {
 		return err
 	}
 	b := s.b
 	defer b.unlock()
-	if !q.stored {
-		visit(q, q.dead.window.appendTo(nil))
-		return nil
-	}
-	for from, end := uint64(0), q.dead.next; !q.deleted; {
+	for from, end := uint64(0), q.dead.next; from < end; {
+		if q.deleted {
+			return noQueue(name)
+		}
 		page, err := q.dead.read(from)
-		page = slices.DeleteFunc(page, func(e Entry) bool { return e.Seq >= end })
-		if len(page) == 0 {
+		if page = slices.DeleteFunc(page, func(e Entry) bool { return e.Seq >= end }); len(page) == 0 {
 			return err
 		}
-		from = page[len(page)-1].Seq + 1
-		if !visit(q, page) {
-			return nil
+		if from = page[len(page)-1].Seq + 1; !q.stored {
+			from = end
+		}
+		if err := visit(q, page); err != nil {
+			return err
 		}
 		b.unlock()
+		err = pause()
 		b.mu.Lock()
-		if err := cmp.Or(b.awaitRoom(ctx), ctx.Err(), s.usable()); err != nil {
+		if err := cmp.Or(err, ctx.Err(), s.usable()); err != nil {
 			return err
 		}
-		if b.journal.unsavedBytes > maxUnsavedBytes {
-			return fmt.Errorf("%w: %s", messaging.ErrBlocked, b.blocked)
-		}
 	}
-	return noQueue(name)
+	return nil
 }
 
-// DeadLetters lists up to limit of a queue's dead letters, oldest first, or all
-// of them if limit is 0.
-func (s *Session) DeadLetters(name string, limit int) (list []DeadLetter, err error) {
-	err = s.scanDead(context.Background(), name, func(_ *queue, page []Entry) bool {
-		for i := range page {
-			if list = append(list, page[i].deadLetter()); len(list) == limit {
-				return false
-			}
+// ScanDeadLetters calls f, with no lock held, with up to limit of a queue's
+// dead letters, or all if limit is 0: a page at a time, oldest first. It stops
+// at f's first error. f must not keep the slice.
+func (s *Session) ScanDeadLetters(ctx context.Context, name string, limit int, f func([]DeadLetter) error) error {
+	var list []DeadLetter
+	count, enough := 0, errors.New("enough")
+	err := s.scanDead(ctx, name, func(_ *queue, page []Entry) error {
+		for list = list[:0]; len(list) < len(page) && (limit <= 0 || count < limit); count++ {
+			list = append(list, page[len(list)].deadLetter())
 		}
-		return true
+		return nil
+	}, func() error {
+		if err := f(list); err != nil || count != limit {
+			return err
+		}
+		return enough
+	})
+	if errors.Is(err, enough) {
+		return nil
+	}
+	return err
+}
+
+// DeadLetters returns what ScanDeadLetters finds.
+func (s *Session) DeadLetters(name string, limit int) (list []DeadLetter, err error) {
+	err = s.ScanDeadLetters(context.Background(), name, limit, func(page []DeadLetter) error {
+		list = append(list, page...)
+		return nil
 	})
 	return list, err
 }
@@ -166,7 +184,10 @@ func (s *Session) removeDead(ctx context.Context, name string, ids []string, why
 	for _, id := range ids {
 		chosen[id] = true
 	}
-	err = s.scanDead(ctx, name, func(q *queue, page []Entry) bool {
+	err = s.scanDead(ctx, name, func(q *queue, page []Entry) error {
+		if j := &s.b.journal; why == moved && j.failure != nil {
+			return fmt.Errorf("%w: %s", messaging.ErrBlocked, s.b.blocked)
+		}
 		l := q.dead
 		l.window = fifo{} // in memory, the page is the whole lane
 		for _, e := range page {
@@ -185,7 +206,11 @@ func (s *Session) removeDead(ctx context.Context, name string, ids []string, why
 				q.enqueue(Entry{Record: e.Record.WithoutExpiry(), Attempt: 1, Detail: nativeDetail(e.native())})
 			}
 		}
-		return true
+		return nil
+	}, func() error {
+		s.b.mu.Lock()
+		defer s.b.unlock()
+		return s.b.awaitRoom(ctx)
 	})
 	return count, err
 }

@@ -25,11 +25,12 @@ type journal struct {
 	unsavedBytes int
 	waiters      []func(error) // for the next commit
 
-	due     bool // the writer has a reason to commit again
-	writing bool
-	writer  sync.WaitGroup
-	later   alarm // starts the writer
-	failure error // of the last commit
+	due      bool // the writer has a reason to commit again
+	writing  bool
+	defining bool // the commit under way has definitions
+	writer   sync.WaitGroup
+	later    alarm // starts the writer
+	failure  error // of the last commit
 }
 
 // touch notes that a stored lane has changed.
@@ -86,10 +87,29 @@ func (b *Broker) AfterSync(done func(error)) {
 	done(err)
 }
 
-// Sync waits until every change so far is on disk.
-func (b *Broker) Sync(ctx context.Context) error {
+// AfterDefined is AfterSync for declarations, bindings and metadata alone. When
+// those are on disk already it calls done at once, so that consumers can come
+// and drain a full disk.
+func (b *Broker) AfterDefined(done func(error)) {
+	b.mu.Lock()
+	saved := len(b.journal.definitions) == 0 && !b.journal.defining
+	b.mu.Unlock()
+	if saved {
+		done(nil)
+	} else {
+		b.AfterSync(done)
+	}
+}
+
+// Sync waits for AfterSync.
+func (b *Broker) Sync(ctx context.Context) error { return await(ctx, b.AfterSync) }
+
+// SyncDefined waits for AfterDefined.
+func (b *Broker) SyncDefined(ctx context.Context) error { return await(ctx, b.AfterDefined) }
+
+func await(ctx context.Context, start func(done func(error))) error {
 	result := make(chan error, 1)
-	b.AfterSync(func(err error) { result <- err })
+	start(func(err error) { result <- err })
 	select {
 	case err := <-result:
 		return err
@@ -146,6 +166,7 @@ func (b *Broker) commit() {
 		l.change, l.dirty = LaneChange{}, false
 	}
 	j.lanes, j.waiters, j.definitions, j.due = nil, nil, nil, false
+	j.defining = len(changes.Definitions) > 0
 	b.clock.set(&j.later, 0)
 	b.mu.Unlock()
 
@@ -159,7 +180,7 @@ func (b *Broker) commit() {
 	}
 
 	b.mu.Lock()
-	j.failure = err
+	j.failure, j.defining = err, false
 	b.updateBlocked()
 	if err != nil {
 		b.keep(lanes, changes)

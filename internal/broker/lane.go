@@ -1,6 +1,9 @@
 package broker
 
-import "fmt"
+import (
+	"fmt"
+	"slices"
+)
 
 const (
 	entryOverhead = 64 // about the size of an Entry
@@ -103,8 +106,12 @@ func (l *lane) take() Entry {
 	return e
 }
 
-// read returns some entries of a stored lane, from a number on.
+// read returns a copy of some entries, from a number on. For a lane in memory
+// it returns them all.
 func (l *lane) read(from uint64) ([]Entry, error) {
+	if !l.q.stored {
+		return slices.DeleteFunc(l.window.appendTo(nil), func(e Entry) bool { return e.Seq < from }), nil
+	}
 	const unsavedPage = 256
 	saved := l.next - uint64(len(l.unsaved))
 	for from < l.next {

@@ -110,9 +110,6 @@ func (q *queue) restoreLane(state LaneState) {
 	}
 	l.LaneInfo, l.next, l.marks, l.len = state.LaneInfo, state.Next, state.Marks, int(state.Next)
 	for _, r := range state.Removed {
-		// After a failed commit the Store may know of an entry's removal and
-		// not of its arrival. Its number must not be used again.
-		l.len -= int(min(r.End, state.Next) - min(r.Start, state.Next))
-		l.next = max(l.next, r.End)
+		l.len -= int(r.End - r.Start)
 	}
 }

@@ -84,8 +84,8 @@ type LaneChange struct {
 	LaneInfo
 	Deleted  bool
 	Appended []Entry // their Marks are zero
-	// Removed and Moved both remove entries, perhaps ones that are not
-	// appended yet. A moved entry lives on in another lane of this commit.
+	// Removed and Moved both remove entries; numbers not yet appended are
+	// ignored. A moved entry lives on in another lane of this commit.
 	Removed, Moved Ranges
 	Marks          map[uint64]Mark
 }

@@ -53,6 +53,9 @@ type heldEntry struct {
 	Entry
 }
 
+// ReplyQueuePrefix begins the name of each Replies queue.
+const ReplyQueuePrefix = "ferry.replies."
+
 // defaultPrefetch is for a Source that states none.
 const defaultPrefetch = 1024
 
@@ -93,7 +96,7 @@ func (s *Session) Consume(src Source, l driver.StreamListener) (*Stream, error) 
 
 func (s *Session) sourceQueue(src Source) (*queue, error) {
 	if src.Kind == driver.Replies {
-		q, err := s.createQueue(messaging.Queue{Name: "ferry.replies." + rand.Text(), Exclusive: true, AutoDelete: true})
+		q, err := s.createQueue(messaging.Queue{Name: ReplyQueuePrefix + rand.Text(), Exclusive: true, AutoDelete: true})
 		if err == nil {
 			q.forReplies = true
 		}

@@ -95,6 +95,14 @@ func (r Record) ID() string {
 	return c.name()
 }
 
+// ContentType returns Message.ContentType.
+func (r Record) ContentType() string {
+	var in driver.Inbound
+	c := cursor{rest: string(r[fixedSize:])}
+	c.properties(r, &in)
+	return in.ContentType
+}
+
 // Expires returns when the message is discarded, in Unix nanoseconds, or 0.
 func (r Record) Expires() int64 { return int64(littleEndian(r[expiresAt:fixedSize])) }
 

@@ -44,7 +44,8 @@ func TestRoundTrip(t *testing.T) {
 			t.Errorf("Append: got %+v, %v, want %+v", got, err, want)
 		}
 		route := r.Route()
-		if route.Address != m.Topic+m.Queue+m.Exchange || route.RoutingKey != m.RoutingKey || route.From != "me" || r.ID() != m.ID || r.Body() != string(m.Body) {
+		if route.Address != m.Topic+m.Queue+m.Exchange || route.RoutingKey != m.RoutingKey || route.From != "me" || r.ID() != m.ID ||
+			r.Body() != string(m.Body) || r.ContentType() != m.ContentType {
 			t.Errorf("the accessors of message %s give %+v, ID %q", m.ID, route, r.ID())
 		}
 	}
