@@ -238,7 +238,7 @@ func (c *codec) decode(d *amqp091.Delivery, shareBody bool, in *driver.Inbound) 
 	switch exchange, key := addressOf(d); {
 	case exchange == "":
 		in.Queue = key
-	case exchange == c.exchange && key != "" && !strings.ContainsAny(key, "+#*"):
+	case exchange == c.exchange && isTopicKey(key):
 		in.Topic = swapSeparators(key)
 	default:
 		in.Exchange, in.RoutingKey = exchange, key

@@ -56,9 +56,7 @@ func (l *link) prepare(ctx context.Context, src *driver.Source) (created bool, e
 		created = err == nil
 	}
 	if err == nil && src.Pattern != "" {
-		if _, err = l.keeper.ensureExchange(ctx); err == nil {
-			err = l.bindTopic(ctx, src)
-		}
+		err = l.subscribeTopic(ctx, src)
 	}
 	if err == nil {
 		err = l.keeper.serve(ctx, src)

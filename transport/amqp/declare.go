@@ -72,10 +72,9 @@ func (l *link) Declare(ctx context.Context, t messaging.Topology) (string, error
 }
 
 func (l *link) declare(ctx context.Context, t messaging.Topology) (generated string, err error) {
-	for _, e := range t.Exchanges {
-		if err := l.declareExchange(ctx, e); err != nil {
-			return "", fmt.Errorf("exchange %q: %w", e.Name, l.classify(err))
-		}
+	created, err := l.declareExchanges(ctx, t.Exchanges, true)
+	if err != nil {
+		return "", err
 	}
 	for _, q := range t.Queues {
 		name, err := l.declareQueue(ctx, q)
@@ -86,15 +85,42 @@ func (l *link) declare(ctx context.Context, t messaging.Topology) (generated str
 			generated = name
 		}
 	}
-	for _, b := range t.Bindings {
-		if b.ToExchange == "" {
-			b.Queue = cmp.Or(b.Queue, generated)
+	if err = l.declareBindings(ctx, t.Bindings, generated); err == nil && l.announce(ctx, created...) {
+		err = l.sleep(ctx, rebindGrace)
+	}
+	return generated, err
+}
+
+// declareExchanges returns the names of those that it created. It compares
+// those that exist with their description only if asked to verify.
+func (l *link) declareExchanges(ctx context.Context, exchanges []messaging.Exchange, verify bool) (created []string, err error) {
+	for _, e := range exchanges {
+		err := l.checkExchange(ctx, e.Name)
+		absent := missing(err)
+		if !e.Passive && (verify || absent) {
+			err = l.declareExchange(ctx, e)
 		}
-		if err := l.bind(ctx, b); err != nil {
-			return generated, fmt.Errorf("binding from %q to %q: %w", b.Exchange, b.Queue+b.ToExchange, l.classify(err))
+		if err != nil {
+			return created, fmt.Errorf("exchange %q: %w", e.Name, l.classify(err))
+		}
+		if absent {
+			created = append(created, e.Name)
 		}
 	}
-	return generated, nil
+	return created, nil
+}
+
+// declareBindings makes those with no destination lead to the unnamed queue.
+func (l *link) declareBindings(ctx context.Context, bindings []messaging.Binding, unnamed string) error {
+	for _, b := range bindings {
+		if b.ToExchange == "" {
+			b.Queue = cmp.Or(b.Queue, unnamed)
+		}
+		if err := l.bind(ctx, b); err != nil {
+			return fmt.Errorf("binding from %q to %q: %w", b.Exchange, b.Queue+b.ToExchange, l.classify(err))
+		}
+	}
+	return nil
 }
 
 // arguments converts a declaration's arguments, which must fit in its frame.

@@ -4,34 +4,21 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"sync/atomic"
 	"time"
 
 	"github.com/rabbitmq/amqp091-go"
 
-	"github.com/ferrymq/ferry/messaging"
 	"github.com/ferrymq/ferry/transport/driver"
 )
 
 const (
-	// exchangePoll is how often a link with topic subscriptions checks that
-	// the topic exchange exists.
-	exchangePoll = 2 * time.Second
-	// A binding cannot be checked, only made again, which is a write across
-	// the cluster. So every rebindPolls checks, rebindBatch are made again.
-	rebindPolls = 5
-	rebindBatch = 32
-	// rebindGrace is how long subscribers get to bind to a new topic exchange
-	// before a publisher that found it missing carries on.
-	rebindGrace = 2 * time.Second
-
 	// sideQueuesKey is the routing key of the notice that a queue, named in
 	// the body, now has side queues.
 	sideQueuesKey = "ferry.side-queues"
 )
 
-// rebindKey is the routing key of the notice that a topic exchange was made anew.
+// rebindKey is the routing key of the notice that an exchange was made anew.
 func rebindKey(exchange string) string { return ownName("rebind", exchange) }
 
 // A keeper makes up for what RabbitMQ does not tell a consumer: that its
@@ -43,7 +30,7 @@ type keeper struct {
 	turn          limit // guards the next five
 	ch            *channel
 	queue         string
-	hearing       []string // routing keys
+	hearing       map[string]bool // routing keys
 	deaf, tending bool
 	rebind        signal
 	rebuilds      limit // held while a stream's binding is made again
@@ -54,7 +41,18 @@ type keeper struct {
 }
 
 func newKeeper(l *link) *keeper {
-	return &keeper{link: l, turn: make(limit, 1), rebind: newSignal(), rebuilds: make(limit, 1), restoring: make(limit, 1)}
+	return &keeper{link: l, hearing: map[string]bool{}, turn: make(limit, 1), rebind: newSignal(), rebuilds: make(limit, 1), restoring: make(limit, 1)}
+}
+
+// feeders lists the exchanges whose deletion would cut a source off.
+func (l *link) feeders(src *driver.Source) (exchanges []string) {
+	if src.Pattern != "" {
+		exchanges = append(exchanges, l.codec.exchange)
+	}
+	for _, b := range src.Subscription.Topology.Bindings {
+		exchanges = append(exchanges, b.Exchange)
+	}
+	return exchanges
 }
 
 // serve starts to look after a subscription like src.
@@ -64,12 +62,12 @@ func (k *keeper) serve(ctx context.Context, src *driver.Source) error {
 	}
 	defer k.turn.leave()
 	keys := []string{sideQueuesKey}
-	if src.Pattern != "" {
-		keys = append(keys, rebindKey(k.link.codec.exchange))
+	for _, exchange := range k.link.feeders(src) {
+		keys = append(keys, rebindKey(exchange))
 		k.tending = k.tending || k.link.spawn(k.tendBindings)
 	}
 	for _, key := range keys {
-		if k.deaf || slices.Contains(k.hearing, key) {
+		if k.deaf || k.hearing[key] {
 			continue
 		}
 		if err := k.hear(ctx, key); refused(err, amqp091.AccessRefused) {
@@ -78,7 +76,7 @@ func (k *keeper) serve(ctx context.Context, src *driver.Source) error {
 		} else if err != nil {
 			return err
 		}
-		k.hearing = append(k.hearing, key)
+		k.hearing[key] = true
 	}
 	return nil
 }
@@ -131,144 +129,4 @@ func (l *link) signalKey(ctx context.Context, key, body string) (heard bool, err
 		return false, nil
 	}
 	return err == nil, err
-}
-
-func (l *link) topicExchange(passive bool) messaging.Exchange {
-	return messaging.Exchange{Name: l.codec.exchange, Type: amqp091.ExchangeTopic, Passive: passive}
-}
-
-// ensureExchange creates the topic exchange if it is missing, and then tells
-// the subscribers that it may have had.
-func (k *keeper) ensureExchange(ctx context.Context) (created bool, err error) {
-	l := k.link
-	if err := l.declareExchange(ctx, l.topicExchange(true)); !missing(err) {
-		return false, err
-	}
-	if err := l.declareExchange(ctx, l.topicExchange(false)); err != nil {
-		return false, err
-	}
-	k.rebind.raise()
-	l.spawn(func() { // a resource alarm would hold it up
-		if _, err := l.signalKey(l.ctx, rebindKey(l.codec.exchange), ""); !errors.Is(err, messaging.ErrUnauthorized) {
-			l.warn("tell subscribers to bind again", err)
-		}
-	})
-	return true, nil
-}
-
-// awaitExchange holds back topic messages, once the exchange was found missing,
-// until it is back and live subscriptions have had time to bind to it.
-func (k *keeper) awaitExchange(ctx context.Context) error {
-	l := k.link
-	if err := k.restoring.enter(ctx, l); err != nil {
-		return err
-	}
-	var err error
-	if k.exchangeLost.Swap(false) {
-		if err = k.restoreExchange(ctx); err != nil {
-			k.exchangeLost.Store(true)
-		}
-	}
-	pause := time.Until(k.resumeAt)
-	k.restoring.leave()
-	if err != nil || pause <= 0 {
-		return err
-	}
-	return l.sleep(ctx, pause)
-}
-
-func (k *keeper) restoreExchange(ctx context.Context) error {
-	l := k.link
-	l.publisher.forget()
-	err := l.run(ctx, func() error {
-		if err := l.declareExchange(ctx, l.topicExchange(true)); !missing(err) {
-			return err
-		}
-		return l.declareExchange(ctx, l.topicExchange(false))
-	})
-	if err != nil {
-		return fmt.Errorf("create the topic exchange %q: %w", l.codec.exchange, err)
-	}
-	heard, err := l.signalKey(ctx, rebindKey(l.codec.exchange), "")
-	switch {
-	case ctx.Err() != nil:
-		return ctx.Err() // not err, which may say that the notice is unconfirmed
-	case heard || err != nil:
-		k.resumeAt = time.Now().Add(rebindGrace)
-	}
-	return nil
-}
-
-// bindTopic binds src's queue to the topic exchange, which exists.
-func (l *link) bindTopic(ctx context.Context, src *driver.Source) error {
-	key := bindingKey(src.Pattern)
-	return l.call(ctx, func(ch *channel) error {
-		if src.From == "" {
-			return ch.QueueBind(src.Queue, key, l.codec.exchange, false, nil)
-		}
-		filter := fromExchange(src.Queue, src.From) // auto-deleted, so it goes with the queue
-		if err := ch.ExchangeDeclare(filter, amqp091.ExchangeHeaders, true, true, true, false, nil); err != nil {
-			return err
-		}
-		if err := ch.QueueBind(src.Queue, "", filter, false, Table{"x-match": "all", headerFrom: src.From}); err != nil {
-			return err
-		}
-		return ch.ExchangeBind(filter, key, l.codec.exchange, false, nil)
-	})
-}
-
-func (k *keeper) tendBindings() {
-	l := k.link
-	bound := func() []*stream { return l.liveStreams(func(s *stream) bool { return s.src.Pattern != "" }) }
-	poll := time.NewTicker(exchangePoll)
-	defer poll.Stop()
-	var round []*stream // still to be bound again in this round
-	for polls, complete := 0, true; ; {
-		select {
-		case <-l.Done():
-			return
-		case <-k.rebind:
-			complete = k.bindAgain(bound())
-			continue
-		case <-poll.C:
-		}
-		streams := bound()
-		if len(streams) == 0 {
-			continue
-		}
-		created, err := k.ensureExchange(l.ctx)
-		if created {
-			err = errors.New("it was deleted, and has been made again; subscriptions that are not running have lost their bindings")
-		}
-		l.warn(fmt.Sprintf("topic exchange %q", l.codec.exchange), err)
-		if polls++; !complete {
-			k.rebind.raise()
-		} else if polls%rebindPolls == 0 {
-			if len(round) == 0 {
-				round = streams
-			}
-			n := min(len(round), rebindBatch)
-			k.bindAgain(round[:n])
-			round = slices.Delete(round, 0, n)
-		}
-	}
-}
-
-// bindAgain reports whether it bound all of the streams that still run.
-func (k *keeper) bindAgain(streams []*stream) bool {
-	l, complete := k.link, true
-	for _, s := range streams {
-		if k.rebuilds.enter(l.ctx, l) != nil {
-			return false
-		}
-		if s.work.Err() == nil {
-			if err := l.bindTopic(l.ctx, &s.src); err != nil {
-				if complete = false; !missing(err) {
-					l.warn(fmt.Sprintf("bind queue %q again", s.src.Queue), err)
-				}
-			}
-		}
-		k.rebuilds.leave()
-	}
-	return complete
 }

@@ -213,6 +213,17 @@ func (f *flight) outcome(ctx context.Context) error {
 	return errCutOff
 }
 
+func (ln *lane) unacked() (n int) {
+	ln.mu.Lock()
+	defer ln.mu.Unlock()
+	for _, f := range ln.flights {
+		if !f.confirm.Acked() {
+			n++
+		}
+	}
+	return n
+}
+
 // wasLast reports whether nothing followed f on its lane.
 func (f *flight) wasLast() bool {
 	f.lane.mu.Lock()

@@ -60,3 +60,14 @@ func bindingKey(pattern string) string {
 	}
 	return strings.Join(levels, ".")
 }
+
+// isTopicKey reports whether a routing key stands for a topic that could be
+// published again: one with no wildcard for a level.
+func isTopicKey(key string) bool {
+	for level := range strings.SplitSeq(key, ".") {
+		if level == "+" || level == "#" || level == "*" {
+			return false
+		}
+	}
+	return key != ""
+}

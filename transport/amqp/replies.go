@@ -33,6 +33,9 @@ type replyStream struct {
 
 const allCalls = math.MaxInt32
 
+// errRepliesEnded has an unsent call made again, once there is a new replyStream.
+var errRepliesEnded = fmt.Errorf("%w: the channel for direct replies has closed", driver.ErrLinkDown)
+
 func (l *link) consumeReplies(ctx context.Context, listener driver.StreamListener) (r *replyStream, err error) {
 	r = &replyStream{link: l, name: ownName("reply", newID()), tag: "ferry-" + newID(), done: make(chan struct{})}
 	r.inbox.Listener = listener
@@ -77,8 +80,11 @@ func (r *replyStream) consumeDirect(ctx context.Context) (replies <-chan amqp091
 func (l *link) sendDirectCall(ctx context.Context, p *parcel) error {
 	found, _ := l.publisher.direct.Load(p.ReplyTo)
 	r, ok := found.(*replyStream)
+	if p.ReplyTo == directReplyTo {
+		return fmt.Errorf("%w: ReplyTo %q works only on the channel that consumes it; use Connection.RPC", messaging.ErrInvalid, p.ReplyTo)
+	}
 	if !ok || !r.inUse.TryAcquire(1) {
-		return fmt.Errorf("%w: ReplyTo %q is not open on this link; make calls through Connection.RPC", messaging.ErrInvalid, p.ReplyTo)
+		return errRepliesEnded
 	}
 	defer r.inUse.Release(1)
 	if !l.publisher.proven(p) {
@@ -88,14 +94,16 @@ func (l *link) sendDirectCall(ctx context.Context, p *parcel) error {
 	}
 	p.ReplyTo = directReplyTo
 	f := new(flight)
-	if err := r.direct.publish(ctx, p, driver.Confirm, f); err != nil {
+	if err := r.direct.publish(ctx, p, driver.Confirm, f); errors.Is(err, errLaneClosed) {
+		return errRepliesEnded
+	} else if err != nil {
 		return err
 	}
 	err := f.outcome(ctx)
 	switch {
 	case f.confirm.Acked():
 		l.publisher.prove(p)
-	case errors.Is(err, errCutOff) && f.confirm.DeliveryTag == 1 && f.wasLast():
+	case errors.Is(err, errCutOff) && r.direct.unacked() == 1:
 		return r.direct.refusalOf(p)
 	case errors.Is(err, errCutOff) && r.direct.refusal != nil:
 		return unconfirmed(errors.New(reasonOf(r.direct.refusal)))
@@ -114,9 +122,7 @@ func (l *link) rehearse(ctx context.Context, p *parcel) error {
 		standIn := parcel{Publishing: amqp091.Publishing{UserId: p.UserId, Body: p.Body}} // no queue has the empty name
 		return l.publisher.trial(ctx, &standIn)
 	}
-	err := l.run(ctx, func() error {
-		return l.declareExchange(ctx, messaging.Exchange{Name: p.exchange, Passive: true})
-	})
+	err := l.run(ctx, func() error { return l.checkExchange(ctx, p.exchange) })
 	switch {
 	case !errors.Is(err, messaging.ErrNotFound):
 		return err

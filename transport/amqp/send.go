@@ -85,7 +85,7 @@ func (s *shipment) record(i int, err error) {
 // before on another must land first.
 func (s *shipment) launch(ctx context.Context, i int, p *parcel, pack packer) error {
 	pub := s.link.publisher
-	if strings.HasPrefix(p.ReplyTo, directReplyTo) && !strings.HasPrefix(p.ReplyTo, directReplyTo+".") {
+	if p.ReplyTo == directReplyTo || strings.HasPrefix(p.ReplyTo, directReplyTo+"#") {
 		s.land(ctx, i, pack)
 		return s.link.sendDirectCall(ctx, p)
 	}

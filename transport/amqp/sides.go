@@ -119,8 +119,10 @@ func (d *sides) ensure(force bool) error {
 		return err
 	}
 	l.noticeSideQueues(s.src.Queue)
-	if created {
-		_, err := l.signalKey(s.work, sideQueuesKey, s.src.Queue)
+	if !created {
+		return nil
+	}
+	if _, err := l.signalKey(s.work, sideQueuesKey, s.src.Queue); !errors.Is(err, errNacked) { // by a link that is closing
 		l.warn(fmt.Sprintf("tell the other consumers of queue %q about its retries", s.src.Queue), err)
 	}
 	return nil
