@@ -10,18 +10,18 @@ import (
 	"net/http"
 	"net/url"
 	"strings"
-	"sync"
 	"unicode"
 
 	"github.com/coder/websocket"
 
 	"github.com/ferrymq/ferry/messaging"
+	"github.com/ferrymq/ferry/transport/realm/internal/cork"
 )
 
 // A Socket is a client's WebSocket.
 type Socket struct {
 	*websocket.Conn
-	tcp *corkedConn
+	tcp *cork.Conn
 }
 
 // Dial opens the server's Engine.IO WebSocket, offering the subprotocols. ctx
@@ -33,7 +33,7 @@ func (e *Endpoint) Dial(ctx context.Context, subprotocols ...string) (*Socket, e
 	if err != nil {
 		return nil, err
 	}
-	s := &Socket{tcp: &corkedConn{Conn: tcp}}
+	s := &Socket{tcp: &cork.Conn{Conn: tcp}}
 	target := url.URL{Scheme: "ws", Host: e.Host, Path: "/socket.io/", RawQuery: "EIO=4&transport=websocket"}
 	if e.tls != nil {
 		target.Scheme = "wss"
@@ -87,8 +87,8 @@ func (s *Socket) Write(ctx context.Context, typ websocket.MessageType, p []byte)
 	if len(p) < 4000 {
 		return s.Conn.Write(ctx, typ, p)
 	}
-	s.tcp.cork()
-	return errors.Join(s.Conn.Write(ctx, typ, p), s.tcp.uncork())
+	s.tcp.Cork()
+	return errors.Join(s.Conn.Write(ctx, typ, p), s.tcp.Uncork())
 }
 
 // CloseNow drops the connection without waiting for the peer, not even to
@@ -96,47 +96,5 @@ func (s *Socket) Write(ctx context.Context, typ websocket.MessageType, p []byte)
 func (s *Socket) CloseNow() error {
 	err := s.tcp.Close()
 	_ = s.Conn.CloseNow()
-	return err
-}
-
-// A corkedConn gathers writes between cork and uncork.
-type corkedConn struct {
-	net.Conn
-
-	mu     sync.Mutex
-	corked bool
-	held   []byte
-}
-
-const corkSize = 128 << 10
-
-func (c *corkedConn) Write(p []byte) (int, error) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if !c.corked {
-		return c.Conn.Write(p)
-	}
-	if c.held = append(c.held, p...); len(c.held) < corkSize {
-		return len(p), nil
-	}
-	return len(p), c.flush()
-}
-
-func (c *corkedConn) cork() {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.corked = true
-}
-
-func (c *corkedConn) uncork() error {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.corked = false
-	return c.flush()
-}
-
-func (c *corkedConn) flush() error {
-	_, err := c.Conn.Write(c.held)
-	c.held = c.held[:0]
 	return err
 }

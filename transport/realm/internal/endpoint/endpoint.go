@@ -166,8 +166,8 @@ func (e *Endpoint) setParameters(query string) error {
 			e.ConnectTimeout, err = duration(name, value, time.Millisecond, "milliseconds")
 		default:
 			const known = "; the parameters are role, key, heartbeat, connection_timeout and compat"
-			if seen["key"] || !strings.Contains(pair, "=") { // the name may be part of a secret
-				return invalid("unknown parameter" + known + `; in a key, write "&" as %26`)
+			if seen["key"] || !strings.Contains(pair, "=") || strings.Contains(query, "@") { // the name may be part of a secret
+				return invalid("unknown parameter" + known + `; in a token or key, write "?" as %3F and "&" as %26`)
 			}
 			return invalid(fmt.Sprintf("unknown parameter %q%s", name, known))
 		}
