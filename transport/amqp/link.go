@@ -32,7 +32,7 @@ type link struct {
 	home                  *socket // the first consuming socket, which owns exclusive queues
 	consuming, publishing socketGroup
 	calls                 limit
-	idle                  chan *channel // for call
+	idle                  chan *channel // a spare for call
 	browsing              limit         // one reader of dead letters at a time
 	publisher             *publisher
 	keeper                *keeper
@@ -60,6 +60,7 @@ func newLink(ctx context.Context, c *connector, d *dialer, listener driver.LinkL
 		listener:  listener,
 		host:      d.host,
 		browsing:  make(limit, 1),
+		idle:      make(chan *channel, 1),
 		sockets:   map[*socket]string{},
 		streams:   map[*stream]struct{}{},
 	}
@@ -76,7 +77,6 @@ func newLink(ctx context.Context, c *connector, d *dialer, listener driver.LinkL
 	l.home = l.consuming.sockets[0]
 	channelMax := int(l.home.conn.Config.ChannelMax)
 	l.calls = make(limit, min(max(channelMax/4, 1), homeReserve/2))
-	l.idle = make(chan *channel, cap(l.calls))
 	l.codec = codec{exchange: c.exchange, user: d.user, frameSize: l.home.conn.Config.FrameSize}
 	l.publisher = newPublisher(l, channelMax)
 	l.keeper = newKeeper(l)

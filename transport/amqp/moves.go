@@ -12,8 +12,9 @@ import (
 )
 
 const (
-	// movePause keeps a message that cannot be moved from coming straight back.
-	movePause = time.Second
+	// A move that fails is tried again after growing pauses, up to movePause.
+	firstMovePause = 15 * time.Millisecond
+	movePause      = time.Second
 	// The most that a stream holds, beyond its prefetch, during a resource alarm.
 	maxStalledMessages = 20_000
 	maxStalledBytes    = 64 << 20
@@ -95,21 +96,24 @@ func (s *stream) carryOut(moves []move) {
 	for i := range moves {
 		todo[i] = &moves[i]
 	}
-	for try := 0; try < 2 && len(todo) > 0; try++ { // a side queue may have been deleted
-		var parcels []parcel
-		s.sides.provide(todo, try > 0)
-		todo = slices.DeleteFunc(todo, func(m *move) bool { return m.err != nil })
-		for _, m := range todo {
-			parcels = append(parcels, s.parcelFor(m))
+	// A side queue may have been deleted, or be electing a leader.
+	for pause := firstMovePause; ; pause *= 4 {
+		s.sides.provide(todo, slices.ContainsFunc(todo, func(m *move) bool { return errors.Is(m.err, messaging.ErrNoRoute) }))
+		ready := slices.DeleteFunc(slices.Clone(todo), func(m *move) bool { return m.err != nil })
+		parcels := make([]parcel, len(ready))
+		for i, m := range ready {
+			parcels[i] = s.parcelFor(m)
 		}
 		for i, err := range l.sendMoved(s.work, parcels) {
-			todo[i].err = err
+			ready[i].err = err
 		}
-		todo = slices.DeleteFunc(todo, func(m *move) bool { return !errors.Is(m.err, messaging.ErrNoRoute) })
+		todo = slices.DeleteFunc(todo, func(m *move) bool { return m.err == nil })
+		if len(todo) == 0 || pause > movePause || l.sleep(s.work, pause) != nil {
+			break
+		}
 	}
 	if i := slices.IndexFunc(moves, func(m move) bool { return m.err != nil }); i >= 0 {
 		l.warn(fmt.Sprintf("a retry or dead letter of queue %q could not be stored, so its message comes again", s.src.Queue), moves[i].err)
-		_ = l.sleep(s.work, movePause) // cut short only as the stream ends
 	}
 }
 

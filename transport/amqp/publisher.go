@@ -37,7 +37,7 @@ type publisher struct {
 	shared    []laneSlot
 	seed      maphash.Seed
 	trials    limit
-	idle      chan *lane // for trials
+	idle      chan *lane // a spare for trials
 	lastReply atomic.Pointer[flight]
 	direct    sync.Map // the replyStreams that use direct reply-to, by name
 
@@ -63,8 +63,8 @@ func newPublisher(l *link, channelMax int) *publisher {
 		trials:  make(limit, min(max(channelMax/2, 1), maxTrialLanes)),
 		proofs:  map[proof]struct{}{},
 		largest: smallBody,
+		idle:    make(chan *lane, 1),
 	}
-	p.idle = make(chan *lane, cap(p.trials))
 	for i := range p.shared {
 		p.shared[i].opening = make(limit, 1)
 	}
@@ -191,7 +191,7 @@ func (p *publisher) sendAlone(ctx context.Context, m *parcel) (err error) {
 	f := new(flight)
 	if err = ln.publish(ctx, m, driver.Confirm, f); err != nil {
 		if !ln.ch.IsClosed() {
-			p.idle <- ln
+			p.release(ln)
 		}
 		return err
 	}
@@ -201,11 +201,19 @@ func (p *publisher) sendAlone(ctx context.Context, m *parcel) (err error) {
 		return ln.refusalOf(m)
 	case f.answered():
 		p.prove(m)
-		p.idle <- ln
+		p.release(ln)
 	default: // its answer may yet close the lane
 		l.spawn(func() { <-f.confirm.Done(); ln.ch.close() })
 	}
 	return err
+}
+
+func (p *publisher) release(ln *lane) {
+	select {
+	case p.idle <- ln:
+	default:
+		p.link.spawn(ln.ch.close)
+	}
 }
 
 // refusalOf is the error for the message that closed the lane.

@@ -157,8 +157,13 @@ func (l *link) call(ctx context.Context, f func(*channel) error) (err error) {
 			return err
 		}
 	}
-	err = f(ch)
-	l.idle <- ch
+	if err = f(ch); !ch.IsClosed() {
+		select {
+		case l.idle <- ch:
+		default:
+			ch.close()
+		}
+	}
 	return err
 }
 

@@ -20,6 +20,8 @@ const (
 	// may leave some in the channel (see syncAcks).
 	ackBurst = 16
 	ackLull  = time.Second
+
+	deletionPause = 300 * time.Millisecond
 )
 
 // A stream holds the messages of one channel: a consumer's, or one from Get.
@@ -231,6 +233,8 @@ func (s *stream) whyEnded() error {
 	if s.ch.IsClosed() {
 		return closeReason(<-s.ch.closed)
 	}
+	// Consuming from a quorum queue that is still being deleted closes the whole socket.
+	_ = s.link.sleep(s.work, deletionPause)
 	return errors.New("the broker cancelled the consumer, as it does when a queue is deleted or its node fails")
 }
 
