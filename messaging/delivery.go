@@ -12,7 +12,9 @@ import (
 // An error or a panic never acknowledges: with Drop the error is the dead
 // letter's reason, and with any other status it means Requeue. The context
 // ends at the subscription's AckTimeout, at a caller's deadline, or when
-// Close runs out of time. The handler owns d, its bytes and its maps.
+// Close runs out of time. Once its subscription is closing, an error that is
+// ErrClosed hands the message back and uses up no attempt. The handler owns d,
+// its bytes and its maps.
 type Handler func(ctx context.Context, d *Delivery) (ConsumerStatus, error)
 
 // A ConsumerStatus says what becomes of a delivery.

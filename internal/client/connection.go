@@ -128,6 +128,9 @@ func (c *connection) health() error {
 }
 
 func (c *connection) Close(ctx context.Context) error {
+	for _, co := range c.consumers.list() {
+		co.halt()
+	}
 	s := handlerOf(ctx)
 	return closeFor(ctx, "close", "", func(ctx context.Context) error {
 		return c.shutdown.run(ctx, s != nil && s.conn == c, c.drain)

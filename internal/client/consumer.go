@@ -61,7 +61,7 @@ func (co *consumer) ClearSubscriptions(ctx context.Context) error {
 	all := co.subscriptions.list()
 	if co.isHandler(ctx) {
 		for _, s := range all {
-			_ = s.shutdown.run(ctx, true, s.drain) // a detached run has no error
+			s.closeInBackground()
 		}
 		return nil
 	}
@@ -72,7 +72,14 @@ func (co *consumer) Close(ctx context.Context) error {
 	return closeFor(ctx, "close consumer", co.cfg.Name, co.close)
 }
 
+func (co *consumer) halt() {
+	for _, s := range co.subscriptions.list() {
+		s.halt()
+	}
+}
+
 func (co *consumer) close(ctx context.Context) error {
+	co.halt()
 	return co.shutdown.run(ctx, co.isHandler(ctx), func(patience, cleanup context.Context) error {
 		defer co.conn.consumers.remove(co)
 		co.subscribing.shut()

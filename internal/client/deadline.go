@@ -63,7 +63,7 @@ type backoff struct{ next, limit time.Duration }
 
 // wait pauses, unless ctx ends or cut is closed first.
 func (b *backoff) wait(ctx context.Context, cut <-chan struct{}) {
-	timer := time.NewTimer(b.next/2 + rand.N(b.next/2)) //nolint:gosec // jitter is no secret
+	timer := time.NewTimer(b.next/2 + rand.N(b.next/2))
 	defer timer.Stop()
 	b.next = min(2*b.next, b.limit)
 	select {

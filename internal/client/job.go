@@ -201,6 +201,9 @@ func (j *job) settle(status messaging.ConsumerStatus, cause error) (asAsked bool
 		status, cause = messaging.Requeue, errAckTimeout
 		d.timedOut.Add(1)
 	}
+	if cause != nil && isClosed(d.stopped) && errors.Is(cause, messaging.ErrClosed) {
+		return true // the shutdown is to blame, and hands it back
+	}
 	if cause != nil && d.ctx.Err() == nil {
 		d.sub.report(messaging.EventHandlerFailed, j.id, cause)
 	}

@@ -34,7 +34,7 @@ type claim struct {
 // claim holds a name until release. The empty name gives a nil claim.
 func (c *connection) claim(ctx context.Context, role messaging.Role, name string) (*claim, error) {
 	if name == "" {
-		return nil, nil //nolint:nilnil // a nil claim is usable
+		return nil, nil // a nil claim is usable
 	}
 	cl := c.names.use(claimKey{role, name})
 	err := cl.take(ctx, c)

@@ -54,8 +54,8 @@ const maxPooledBatch = 4096
 // the system, and takes no lock.
 func newID() string {
 	var id uuid.UUID
-	binary.LittleEndian.PutUint64(id[:8], rand.Uint64()) //nolint:gosec // see above
-	binary.LittleEndian.PutUint64(id[8:], rand.Uint64()) //nolint:gosec // see above
+	binary.LittleEndian.PutUint64(id[:8], rand.Uint64())
+	binary.LittleEndian.PutUint64(id[8:], rand.Uint64())
 	id[6], id[8] = id[6]&0x0f|0x40, id[8]&0x3f|0x80
 	return id.String()
 }

@@ -101,7 +101,7 @@ func (s *subscription) failed(err error, restoring bool) (again bool) {
 	if !again {
 		err = failure("subscription", s.Queue(), err)
 		s.fault.Store(&err)
-		_ = s.shutdown.run(context.Background(), true, s.drain) // a detached run has no error
+		s.closeInBackground()
 	}
 	return again
 }
@@ -124,8 +124,23 @@ func (s *subscription) Close(ctx context.Context) error {
 	return closeFor(ctx, "close subscription", s.Queue(), s.close)
 }
 
+// halt stops intake at once, so that a handler that closes its own subscription
+// is the last to start. With NoAck, what has arrived is still run.
+func (s *subscription) halt() {
+	if !s.source.Subscription.NoAck {
+		s.setIntake(intakeStopped)
+	}
+}
+
 func (s *subscription) close(ctx context.Context) error {
+	s.halt()
 	return s.shutdown.run(ctx, handlerOf(ctx) == s, s.drain)
+}
+
+// closeInBackground is close for a caller that the drain waits for.
+func (s *subscription) closeInBackground() {
+	s.halt()
+	_ = s.shutdown.run(context.Background(), true, s.drain) // a detached run has no error
 }
 
 func (s *subscription) Unsubscribe(ctx context.Context) error {
@@ -137,6 +152,7 @@ func (s *subscription) unsubscribe(ctx context.Context) error {
 		return s.close(ctx)
 	}
 	if handlerOf(ctx) == s { // it cannot wait for the drain, so the drain removes the queue
+		s.halt()
 		return s.shutdown.run(ctx, true, func(patience, cleanup context.Context) error {
 			return s.end(patience, cleanup, true)
 		})
@@ -154,13 +170,10 @@ func (s *subscription) drain(patience, cleanup context.Context) error {
 	return s.end(patience, cleanup, s.source.Kind == driver.Temporary && s.fault.Load() == nil)
 }
 
-// end stops intake, lets the messages in hand finish, and hands back the rest.
+// end, which follows halt, lets the messages in hand finish, and hands back the rest.
 func (s *subscription) end(patience, cleanup context.Context, removeQueue bool) error {
 	defer s.consumer.subscriptions.remove(s)
 	defer s.consumer.ownQueues.remove(s.source.Queue)
-	if !s.source.Subscription.NoAck {
-		s.setIntake(intakeStopped)
-	}
 	h := s.resource.stop()
 	drainErr := s.finish(patience, h)
 	closeErr := h.release(cleanup)

@@ -47,7 +47,7 @@ func (c *connection) acceptTopology(t messaging.Topology, unnamedAllowed bool) (
 // keepTopology declares t on every link. An empty one gives a nil resource.
 func (c *connection) keepTopology(ctx context.Context, t messaging.Topology) (*resource, error) {
 	if isEmpty(t) {
-		return nil, nil //nolint:nilnil // a nil resource can be stopped
+		return nil, nil // a nil resource can be stopped
 	}
 	r := &resource{label: "a publisher's topology"}
 	r.failed = r.reportFailure
