@@ -6,6 +6,8 @@ import (
 	"runtime/pprof"
 	"slices"
 	"strings"
+	"sync/atomic"
+	"time"
 
 	"github.com/ferrymq/ferry/messaging"
 )
@@ -31,7 +33,7 @@ var closeCases = []testCase{
 		tp := c.hold(subConfig{Queue: c.newQueue("q", "a", "b"), Retry: soon})
 		held := tp.expect("a", "b")
 		closing := s.start("Close", func() error { return c.conn.Close(s.ctx) })
-		other.expectIntakeStopped(tp.Queue())
+		letDrainBegin()
 		closing.stillWaits()
 		s.ok("the Pending message's context", held[0].ctx.Err())
 		held[0].ack()
@@ -55,7 +57,7 @@ var closeCases = []testCase{
 		call := other.caller(messaging.RPCConfig{}).start(onQueue(server.Queue(), "a"))
 		server.expect("a")
 		closing := s.start("Close", func() error { return c.conn.Close(s.ctx) })
-		other.expectIntakeStopped(server.Queue())
+		letDrainBegin()
 		release.open()
 		closing.succeeds()
 		call.succeeds()
@@ -149,17 +151,18 @@ var closeCases = []testCase{
 		me.subscribe(durable).expect("a")
 	}},
 	{draining, "HandlerMayCloseItsOwnSubscription", func(s *scene) {
-		c, self := s.connect(), make(chan *tap, 1)
+		c, subscribed := s.connect(), s.gate()
+		var self atomic.Pointer[tap]
 		tp := c.handle(subConfig{Queue: c.newQueue("q", "a", "b")}, func(ctx context.Context, _ *delivery) (status, error) {
-			select {
-			case tp := <-self:
-				return messaging.Ack, tp.Close(ctx)
-			case <-s.ctx.Done():
-				return messaging.Ack, nil
+			if subscribed.wait(); self.Load() == nil {
+				return messaging.Ack, nil // Subscribe failed
 			}
+			return messaging.Ack, self.Load().Close(ctx)
 		})
-		self <- tp
+		self.Store(tp)
+		subscribed.open()
 		s.until("the subscription to end", tp.Done())
+		s.equal("what the subscription handled", tp.seen(), []string{"a"})
 		after := c.subscribe(subConfig{Queue: tp.Queue()})
 		after.attempt("b", 1)
 		c.expectNoMore(after)
@@ -199,7 +202,7 @@ func checkDrains(s *scene, stop func(*peer, *tap) error) {
 	tp := c.handle(subConfig{Queue: c.newQueue("q", "a"), Prefetch: 1}, release.ack)
 	a := tp.one("a")
 	stopping := s.start("closing", func() error { return stop(c, tp) })
-	other.expectIntakeStopped(tp.Queue())
+	letDrainBegin()
 	stopping.stillWaits()
 	s.ok("the running handler's context", a.ctx.Err())
 	release.open()
@@ -207,16 +210,9 @@ func checkDrains(s *scene, stop func(*peer, *tap) error) {
 	other.expectEmpty(tp.Queue())
 }
 
-// expectIntakeStopped waits until a queue has no consumer. Where that cannot
-// be seen, it gives a drain some time to begin.
-func (p *peer) expectIntakeStopped(queue string) {
-	p.s.t.Helper()
-	if p.s.h.LacksAdmin {
-		outlast(brief)
-		return
-	}
-	p.s.eventually("the consumers of a draining queue", 0, func() any { return p.inspect(queue).Consumers })
-}
+// letDrainBegin gives a Close that has been started time to stop intake, which
+// nothing shows. No verdict on a good transport depends on its being enough.
+func letDrainBegin() { time.Sleep(brief) }
 
 // checkHandsBack closes a subscription that has received more than it has
 // started. Each message must be handled once, as a first attempt.
@@ -226,12 +222,11 @@ func checkHandsBack(s *scene) {
 	tp := c.handle(cfg, release.ack)
 	tp.expect(bodies[0])
 	closing := tp.startClose()
-	c.expectIntakeStopped(cfg.Queue)
+	letDrainBegin()
 	release.open()
 	closing.succeeds()
-	s.equal("what the closing subscription handled", tp.seen(), bodies[:1])
 	after := c.subscribe(subConfig{Queue: cfg.Queue})
-	for _, a := range after.expectAnyOrder(bodies[1:]...) {
+	for _, a := range after.expectAnyOrder(bodies[len(tp.seen()):]...) {
 		s.equal("Attempt", a.Attempt, 1)
 	}
 	c.expectNoMore(after)

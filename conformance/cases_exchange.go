@@ -143,11 +143,13 @@ func boundQueue(queue string, x messaging.Exchange, bindings ...messaging.Bindin
 	return t
 }
 
-// bound subscribes to a new queue with these bindings to x.
+// bound subscribes to a new queue with these bindings to x, which are declared
+// once and not restored.
 func (p *peer) bound(label string, x messaging.Exchange, bindings ...messaging.Binding) *tap {
 	p.s.t.Helper()
 	queue := p.s.queue(label)
-	return p.subscribe(subConfig{Queue: queue, Topology: boundQueue(queue, x, bindings...)})
+	p.declare(boundQueue(queue, x, bindings...))
+	return p.subscribe(subConfig{Queue: queue})
 }
 
 func unnamedQueueOn(exchange string) subConfig {

@@ -162,12 +162,19 @@ var reconnectCases = []testCase{
 	})},
 	{reconnecting, "SubscriptionsTopologyIsDeclaredAgain", withExchanges(withAdmin(func(s *scene) {
 		c, other, x := s.connect(), s.connect(), messaging.Exchange{Name: s.exchange("x")}
-		tp := c.bound("q", x, messaging.Binding{RoutingKey: "k"})
+		tp := c.subscribe(subConfig{Queue: s.queue("q"), Topology: boundQueue(s.queue("q"), x, messaging.Binding{RoutingKey: "k"})})
 		c.goDown()
 		s.ok("DeleteExchange", other.admin.DeleteExchange(s.ctx, x.Name))
 		c.comeBack()
 		other.send(onExchange(x.Name, "k", "a"))
 		tp.expect("a")
+	}))},
+	{reconnecting, "PublisherDeclaresItsDeletedExchangeAgain", withExchanges(withAdmin(func(s *scene) {
+		c, x, queue := s.connect(), messaging.Exchange{Name: s.exchange("x")}, s.queue("q")
+		out := c.publisher(pubConfig{Topology: boundQueue(queue, x, messaging.Binding{RoutingKey: "k"})})
+		s.ok("DeleteExchange", s.connect().admin.DeleteExchange(s.ctx, x.Name))
+		out.send(onExchange(x.Name, "k", "a"))
+		c.get(queue, "a").ack()
 	}))},
 	{reconnecting, "UnnamedQueueIsMadeAnew", withExchanges(func(s *scene) {
 		c := s.connect()

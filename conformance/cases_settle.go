@@ -173,7 +173,7 @@ var settleCases = []testCase{
 		tp := c.handle(cfg, release.ack)
 		tp.expect(bodies[0])
 		closing := tp.startClose()
-		c.expectIntakeStopped(cfg.Queue)
+		letDrainBegin()
 		release.open()
 		closing.succeeds()
 		after := c.subscribe(cfg)

@@ -141,6 +141,17 @@ func (c *modelConsumer) leave(published int) {
 	c.held, c.settled, c.killed = nil, nil, nil
 }
 
+// lose is leave with no goodbye. A consumer may be what moves retries back to
+// their queue, so any of those may come twice.
+func (c *modelConsumer) lose(published int) {
+	for d := range c.queue.allowed {
+		if d.attempt > 1 {
+			c.queue.allowed[d]++
+		}
+	}
+	c.leave(published)
+}
+
 // due returns a message that must reach one of the queue's consumers with
 // nothing more being done, if there is one.
 func (q *modelQueue) due(consumers []*modelConsumer) (message int, ok bool) {

@@ -15,6 +15,8 @@ import (
 // wait, so it does not depend on the number of processors.
 const casesAtOnce = 12
 
+const defaultSeeds = 12
+
 // A testCase checks one behaviour.
 type testCase struct {
 	promise promise
@@ -56,7 +58,7 @@ func Run(t *testing.T, newHarness func(t *testing.T) Harness) {
 // Each seed is a subtest, and a failure lists its steps. It tries the seeds 1
 // to 12, or to the number in the environment variable FERRY_MODEL_SEEDS.
 func RunModel(t *testing.T, newHarness func(t *testing.T) Harness) {
-	seeds, err := strconv.Atoi(cmp.Or(os.Getenv("FERRY_MODEL_SEEDS"), "12"))
+	seeds, err := strconv.Atoi(cmp.Or(os.Getenv("FERRY_MODEL_SEEDS"), strconv.Itoa(defaultSeeds)))
 	if err != nil || seeds < 1 {
 		t.Fatalf("conformance: FERRY_MODEL_SEEDS is %q; want a number of seeds, such as 100", os.Getenv("FERRY_MODEL_SEEDS"))
 	}

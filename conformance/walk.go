@@ -62,9 +62,10 @@ func newWalk(s *scene, seed int) *walk {
 
 func (w *walk) run() {
 	steps := []func(){
-		w.publish, w.publish, w.publish, w.publish,
-		w.settle, w.settle, w.settle, w.settle, w.settle, w.settle,
-		w.subscribe, w.subscribe, w.subscribe, w.close, w.cut,
+		w.publish, w.publish, w.publish, w.publish, w.publish,
+		w.settle, w.settle, w.settle, w.settle, w.settle, w.settle, w.settle,
+		w.subscribe, w.subscribe, w.subscribe, w.subscribe,
+		w.close, w.abandon, w.cut,
 	}
 	w.subscribe()
 	for range walkSteps {
@@ -267,6 +268,23 @@ func (w *walk) forget(sub *walkSub) {
 	}
 }
 
+// abandon closes a subscription with no time to finish what it holds.
+func (w *walk) abandon() {
+	if len(w.subs) == 0 {
+		return
+	}
+	sub := pick(w, w.subs)
+	if !mayHandBack(sub) {
+		return
+	}
+	w.note("close %s past its deadline", sub.label)
+	expired := w.gate()
+	expired.open()
+	_ = sub.tap.Close(expired.ctx) // it fails if it held something
+	w.lose(sub)
+	w.forget(sub)
+}
+
 // cut takes a connection's link away, for a moment or for good.
 func (w *walk) cut() {
 	worker, crash := w.random.IntN(len(w.workers)), w.random.IntN(3) == 0
@@ -277,32 +295,7 @@ func (w *walk) cut() {
 	}
 	w.note("cut connection %d (for good: %v)", worker, crash)
 	p.goDown()
-	for _, sub := range lost {
-		w.eventually("the messages in flight on a lost link", 0, func() any { return sub.tap.Stats().InFlight })
-	}
-
-	// What the lost link delivered comes first: others may have got it since.
-	var later []walkArrival
-	for a, ok := w.arrivals.poll(); ok; a, ok = w.arrivals.poll() {
-		if a.sub.worker == worker {
-			w.receive(a)
-		} else {
-			later = append(later, a)
-		}
-	}
-	for _, sub := range lost {
-		for _, d := range sub.deliveries {
-			if err := d.Settle(messaging.Ack, nil); !errors.Is(err, messaging.ErrClosed) {
-				w.violated(&violation{reconnecting, fmt.Sprintf("Settle from the lost link gave %v; want ErrClosed", err)})
-			}
-		}
-		sub.deliveries = nil
-		sub.leave(w.published)
-	}
-	for _, a := range later {
-		w.receive(a)
-	}
-
+	w.lose(lost...)
 	if !crash {
 		p.comeBack()
 		return
@@ -312,6 +305,34 @@ func (w *walk) cut() {
 		w.forget(sub)
 	}
 	w.workers[worker] = w.connect()
+}
+
+// lose tells the model of subscriptions that have lost what they held.
+func (w *walk) lose(lost ...*walkSub) {
+	for _, sub := range lost {
+		w.eventually("the messages in flight on "+sub.label, 0, func() any { return sub.tap.Stats().InFlight })
+	}
+	// What they were given comes first: others may have been given it since.
+	var later []walkArrival
+	for a, ok := w.arrivals.poll(); ok; a, ok = w.arrivals.poll() {
+		if slices.Contains(lost, a.sub) {
+			w.receive(a)
+		} else {
+			later = append(later, a)
+		}
+	}
+	for _, sub := range lost {
+		for _, d := range sub.deliveries {
+			if err := d.Settle(messaging.Ack, nil); !errors.Is(err, messaging.ErrClosed) {
+				w.violated(&violation{settling, fmt.Sprintf("a stale Settle gave %v; want ErrClosed", err)})
+			}
+		}
+		sub.deliveries = nil
+		sub.lose(w.published)
+	}
+	for _, a := range later {
+		w.receive(a)
+	}
 }
 
 // drain sends a last message behind all others on each queue, acknowledges
