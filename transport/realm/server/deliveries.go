@@ -1,0 +1,322 @@
+package server
+
+import (
+	"fmt"
+	"net/http"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/ferrymq/ferry/internal/broker"
+	"github.com/ferrymq/ferry/transport/driver"
+)
+
+// prefetch is the most messages that one subscription may have unacknowledged.
+const prefetch = 1024
+
+// maxLate bounds, for a client and for a feed, the timed-out deliveries for
+// which a late ACK still counts.
+const maxLate = 16 * prefetch
+
+// An intake is a member while it is online.
+type intake struct {
+	client *client
+	member *member
+	feed   *feed
+	queued atomic.Bool // it is in the outbox
+
+	// Guarded by the client's deliveries.
+	stream *broker.Stream // nil while it takes nothing from a queue
+	terms  terms
+	held   map[*flight]struct{}
+}
+
+// Ready implements driver.StreamListener.
+func (in *intake) Ready() {
+	if !in.queued.Swap(true) {
+		in.client.put(outItem{intake: in}, 0)
+	}
+}
+
+// Ended implements driver.StreamListener. tyo-mq has no event for this, but its
+// clients subscribe again when they reconnect.
+func (in *intake) Ended(err error) {
+	in.client.end(fmt.Errorf("a subscription's queue failed: %v", err)) //nolint:errorlint // it must not pass for a refusal
+}
+
+// A flight is a delivery that awaits its ACK.
+type flight struct {
+	intake  *intake
+	id      string
+	tag     uint64
+	attempt int
+	expires int64
+	timer   *time.Timer
+	late    bool // it timed out, and its retry is waiting
+}
+
+// A receipt is a delivery that needs no ACK. Its copy is kept until the client
+// answers the ping that follows it, which shows that it arrived.
+type receipt struct {
+	intake *intake
+	tag    uint64
+	ping   uint64
+}
+
+// deliveries tracks what a client has been sent from queues.
+type deliveries struct {
+	client *client
+
+	mu           sync.Mutex
+	streams      map[*intake]struct{}
+	flights      map[string][]*flight // by msgId, which only a publisher's resend repeats
+	pending      int                  // flights that are not late
+	late         int
+	receipts     []receipt
+	pings, pongs uint64
+	draining     bool
+	progress     chan struct{} // signalled while draining
+}
+
+// open starts or updates delivery from the intake's queue, if it has one. The
+// caller holds the registry's lock.
+func (d *deliveries) open(in *intake, t terms) (err error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if in.terms = t; in.stream != nil || !in.feed.stored || d.draining {
+		return nil
+	}
+	source := broker.Source{Queue: in.feed.queue, Kind: driver.Durable, Prefetch: prefetch}
+	if in.stream, err = d.client.session.Consume(source, in); err != nil {
+		return err
+	}
+	if d.streams == nil {
+		d.streams, d.flights = make(map[*intake]struct{}), make(map[string][]*flight)
+	}
+	d.streams[in], in.held = struct{}{}, make(map[*flight]struct{})
+	return nil
+}
+
+// close hands back what the intake holds, using up no attempt.
+func (d *deliveries) close(in *intake, lost bool) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if in.stream == nil {
+		return
+	}
+	for f := range in.held {
+		d.land(f)
+	}
+	if lost {
+		in.stream.Drop()
+	} else {
+		in.stream.Close()
+	}
+	in.stream = nil
+	delete(d.streams, in)
+}
+
+// pull adds the intake's waiting messages to b, until it is full.
+func (d *deliveries) pull(in *intake, b *batch) (n int, needsReceipt bool) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	in.queued.Store(false)
+	for in.stream != nil && !d.draining {
+		if b.full() {
+			in.Ready()
+			break
+		}
+		next, ok := in.stream.Next()
+		if !ok {
+			break
+		}
+		var t tracking
+		if in.feed.acked.take(next.Record.ID(), next.Attempt-1) {
+			in.stream.Settle(driver.Settlement{Tag: next.Tag})
+			continue
+		} else if in.terms.ack {
+			t = d.launch(in, next)
+		} else {
+			d.receipts, needsReceipt = append(d.receipts, receipt{in, next.Tag, d.pings + 1}), true
+		}
+		b.addMessage(in.feed.eventName, &message{Record: next.Record}, t, false, d.client.server.limits.MaxJSONDepth)
+		n++
+	}
+	return n, needsReceipt
+}
+
+func (d *deliveries) launch(in *intake, next broker.Delivery) tracking {
+	f := &flight{intake: in, id: in.feed.idPrefix + next.Record.ID(), tag: next.Tag, attempt: next.Attempt, expires: next.Record.Expires()}
+	if i := slices.IndexFunc(d.flights[f.id], func(earlier *flight) bool { return earlier.late }); i >= 0 {
+		d.land(d.flights[f.id][i])
+	}
+	f.timer = time.AfterFunc(in.terms.timeout, func() { d.timeOut(f) })
+	d.flights[f.id], in.held[f] = append(d.flights[f.id], f), struct{}{}
+	d.pending++
+	return tracking{f.id, f.attempt}
+}
+
+// land forgets a flight.
+func (d *deliveries) land(f *flight) {
+	f.timer.Stop()
+	delete(f.intake.held, f)
+	if d.flights[f.id] = slices.DeleteFunc(d.flights[f.id], func(other *flight) bool { return other == f }); len(d.flights[f.id]) == 0 {
+		delete(d.flights, f.id)
+	}
+	if f.late {
+		d.late--
+	} else {
+		d.pending--
+	}
+	d.signal()
+}
+
+// timeOut ends an attempt, or the time in which a late ACK for it counts.
+func (d *deliveries) timeOut(f *flight) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	in := f.intake
+	if _, held := in.held[f]; !held {
+		return
+	}
+	if f.late {
+		d.land(f)
+		return
+	}
+	d.client.admitted().realm.ackTimeouts.Add(1)
+	s := driver.Settlement{Tag: f.tag, Outcome: driver.Retry, Delay: in.terms.retryDelay(f.attempt)}
+	if f.attempt >= in.terms.maxAttempts {
+		s.Outcome, s.Reason = driver.Dead, fmt.Sprintf("ack timeout after %d attempt(s)", f.attempt)
+	} else if f.expires != 0 && f.expires <= time.Now().Add(s.Delay).UnixNano() {
+		s.Outcome, s.Reason = driver.Dead, fmt.Sprintf("ack timeout after %d attempt(s), and its ttl ends before the next", f.attempt)
+	}
+	if in.stream.Settle(s); s.Outcome == driver.Dead || d.late >= maxLate {
+		d.land(f)
+		return
+	}
+	f.late = true
+	d.pending--
+	d.late++
+	d.signal()
+	f.timer.Reset(s.Delay + in.terms.timeout)
+}
+
+// acknowledge settles the delivery with a msgId. The caller holds client.input.
+func (d *deliveries) acknowledge(id string) error {
+	switch {
+	case id == "":
+		return refuse(http.StatusBadRequest, "ACK needs a msgId")
+	case d.settle(id):
+		return nil
+	case d.client.access.realm.registry.isHeld(id):
+		return refuse(http.StatusForbidden, "The message was delivered to another socket")
+	}
+	return refuse(http.StatusNotFound, "Pending ACK not found")
+}
+
+func (d *deliveries) settle(id string) bool {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if len(d.flights[id]) == 0 {
+		return false
+	}
+	f := d.flights[id][0]
+	if d.land(f); f.late {
+		f.intake.feed.acked.add(id[idPrefixLen:], f.attempt)
+	} else {
+		f.intake.stream.Settle(driver.Settlement{Tag: f.tag})
+	}
+	return true
+}
+
+func (d *deliveries) holds(in *intake, id string) bool {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return slices.ContainsFunc(d.flights[id], func(f *flight) bool { return f.intake == in })
+}
+
+func (d *deliveries) countPing() {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.pings++
+}
+
+func (d *deliveries) countPong() {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.pongs = min(d.pongs+1, d.pings)
+	var acks []driver.Settlement
+	for len(d.receipts) > 0 && d.receipts[0].ping <= d.pongs {
+		r := d.receipts[0]
+		d.receipts, acks = d.receipts[1:], append(acks, driver.Settlement{Tag: r.tag})
+		if len(d.receipts) == 0 || d.receipts[0].intake != r.intake || d.receipts[0].ping > d.pongs {
+			if r.intake.stream != nil {
+				r.intake.stream.Settle(acks...)
+			}
+			acks = acks[:0]
+		}
+	}
+	if len(d.receipts) == 0 {
+		d.receipts = nil
+	}
+	d.signal()
+}
+
+func (d *deliveries) signal() {
+	select {
+	case d.progress <- struct{}{}:
+	default:
+	}
+}
+
+// drain stops delivery from queues, and waits until the client has acknowledged
+// what it holds and answered one more ping, or is aborted. By that answer the
+// server has handled all that the client sent before it heard of the drain.
+func (d *deliveries) drain() {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.draining, d.progress = true, make(chan struct{}, 1)
+	for in := range d.streams {
+		in.stream.Cancel()
+	}
+	lastPing := d.pings + 1
+	d.client.put(outItem{ping: true}, 0)
+	for (d.pending > 0 || len(d.receipts) > 0 || d.pongs < lastPing) && d.client.life.Err() == nil {
+		d.mu.Unlock()
+		select {
+		case <-d.progress:
+		case <-d.client.life.Done():
+		}
+		d.mu.Lock()
+	}
+}
+
+// lateAcks are the attempts that were acknowledged after they timed out. Their
+// retries are settled without being sent.
+type lateAcks struct {
+	mu       sync.Mutex
+	attempts map[string]int // by the message's ID
+}
+
+func (l *lateAcks) add(id string, attempt int) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.attempts == nil || len(l.attempts) >= maxLate {
+		l.attempts = make(map[string]int)
+	}
+	l.attempts[id] = attempt
+}
+
+func (l *lateAcks) take(id string, attempt int) bool {
+	if attempt < 1 {
+		return false
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	found := l.attempts[id] == attempt
+	if found {
+		delete(l.attempts, id)
+	}
+	return found
+}

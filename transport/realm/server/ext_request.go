@@ -1,0 +1,171 @@
+package server
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+
+	"github.com/ferrymq/ferry/internal/validate"
+	"github.com/ferrymq/ferry/messaging"
+	"github.com/ferrymq/ferry/transport/driver"
+	"github.com/ferrymq/ferry/transport/realm/internal/ext"
+)
+
+// An extHandle is a stream, a claim or a watch, which the client knows by the
+// ID of the request that made it.
+type extHandle interface{ release() }
+
+// An extOperation carries out a request and returns its result. An
+// ext.ErrProtocol ends the connection, and any other error is the answer.
+type extOperation func(*extClient, ext.Frame) (ext.Body, error)
+
+var extOperations = map[ext.Type]struct {
+	run    extOperation
+	stores bool // the answer waits until the change is on disk
+	scans  bool // it may take long, so other requests go on meanwhile
+}{
+	ext.TypeFlush:       {run: (*extClient).flush, stores: true},
+	ext.TypeDeclare:     {run: (*extClient).declare, stores: true},
+	ext.TypeConsume:     {run: (*extClient).consume, stores: true},
+	ext.TypeCancel:      {run: (*extClient).cancel},
+	ext.TypeRelease:     {run: (*extClient).release, stores: true},
+	ext.TypeRemove:      {run: (*extClient).remove, stores: true},
+	ext.TypeClaim:       {run: (*extClient).claim},
+	ext.TypeWatch:       {run: (*extClient).watch},
+	ext.TypeInspect:     {run: (*extClient).inspect},
+	ext.TypeGet:         {run: (*extClient).get},
+	ext.TypeDeadLetters: {run: (*extClient).deadLetters, scans: true},
+	ext.TypeReplay:      {run: (*extClient).replay, stores: true, scans: true},
+	ext.TypeDiscard:     {run: (*extClient).discard, stores: true, scans: true},
+	ext.TypePurge:       {run: (*extClient).purge, stores: true},
+	ext.TypeDeleteQueue: {run: (*extClient).deleteQueue, stores: true},
+	ext.TypeGoodbye:     {run: (*extClient).goodbye, stores: true},
+}
+
+// handle carries out one frame. Frames take effect in the order that they came,
+// scans aside, though their answers may leave in another.
+func (c *extClient) handle(f ext.Frame) error {
+	switch {
+	case c.dismissed():
+		return nil
+	case f.Type == ext.TypeSettle:
+		return c.settle(f)
+	case f.Type == ext.TypeCredit:
+		return c.credit(f)
+	case f.Type == ext.TypePublish:
+		return c.publish(f)
+	}
+	op, known := extOperations[f.Type]
+	if !known || f.ID == 0 && f.Type != ext.TypeRelease || c.handles[f.ID] != nil {
+		return f.Unexpected()
+	}
+	if err := c.beginAnswer(); err != nil {
+		return err
+	}
+	if !op.scans {
+		c.perform(f, op.run, op.stores)
+		return nil
+	}
+	f.Body = append([]byte(nil), f.Body...)
+	c.scans.Go(func() error {
+		c.perform(f, op.run, op.stores)
+		return nil
+	})
+	return nil
+}
+
+// beginAnswer waits until the client may be owed one more answer.
+func (c *extClient) beginAnswer() error {
+	if err := c.conn.WaitForRoom(); err != nil {
+		return err
+	}
+	return c.unanswered.Acquire(c.conn.Context(), 1)
+}
+
+// answer pays what beginAnswer owed.
+func (c *extClient) answer(t ext.Type, id uint64, body ext.Body) {
+	c.conn.Send(t, id, body)
+	c.unanswered.Release(1)
+}
+
+func (c *extClient) perform(f ext.Frame, run extOperation, stores bool) {
+	id := f.ID
+	result, err := run(c, f)
+	switch {
+	case errors.Is(err, ext.ErrProtocol):
+		c.conn.Close(err)
+		c.unanswered.Release(1)
+	case id == 0, errors.Is(err, driver.ErrLinkDown):
+		// The end of the link will tell the client to try again on the next.
+		c.unanswered.Release(1)
+	case err != nil:
+		c.answer(ext.TypeFailure, id, ext.NewError(err))
+	case !stores:
+		c.answer(ext.TypeResult, id, result)
+	default:
+		c.grant.realm.broker.AfterSync(func(err error) {
+			// The change holds, and is written when the disk allows. Failing it
+			// would keep out the consumers that can free the space.
+			if err != nil {
+				c.Warn(fmt.Errorf("%w: a change is made but not yet on disk: %w", messaging.ErrBlocked, err))
+			}
+			c.answer(ext.TypeResult, id, result)
+		})
+	}
+}
+
+// live returns nil if the session has had every frame so far.
+func (c *extClient) live() error {
+	if c.dismissed() {
+		return driver.ErrLinkDown
+	}
+	return nil
+}
+
+func (c *extClient) flush(f ext.Frame) (ext.Body, error) {
+	return nil, cmp.Or(f.Decode(nil), c.live())
+}
+
+func (c *extClient) goodbye(f ext.Frame) (ext.Body, error) {
+	if err := cmp.Or(f.Decode(nil), c.live()); err != nil {
+		return nil, err
+	}
+	c.session.Close()
+	return nil, nil
+}
+
+func (c *extClient) declare(f ext.Frame) (ext.Body, error) {
+	var queues ext.Queues
+	if err := f.Decode(&queues); err != nil {
+		return nil, err
+	}
+	t := messaging.Topology{Queues: queues}
+	if err := cmp.Or(c.permitDeclare(queues), validate.Topology(t), queues.CheckSizes()); err != nil {
+		return nil, err
+	}
+	generated, err := c.session.Declare(t)
+	return new(ext.Text(generated)), err
+}
+
+// release ignores a handle that it does not know: the request for it may have
+// failed while the Release was on its way.
+func (c *extClient) release(f ext.Frame) (ext.Body, error) {
+	var id ext.Number
+	if err := f.Decode(&id); err != nil {
+		return nil, err
+	}
+	if h := c.handles[uint64(id)]; h != nil {
+		delete(c.handles, uint64(id))
+		h.release()
+	}
+	return nil, c.live()
+}
+
+// roomForSubscription refuses a stream or a watch past the connection's limit.
+func (c *extClient) roomForSubscription() error {
+	if limit := c.server.limits.MaxSubscriptions; len(c.handles)-len(c.names) >= limit {
+		c.server.refused(reasonSubscriptions)
+		return validate.Errorf("this connection has the server's limit of %d subscriptions, watches and unsettled Gets; close some, or raise limits.max_subscriptions", limit)
+	}
+	return nil
+}
