@@ -58,6 +58,7 @@ import (
 	"github.com/ferrymq/ferry/messaging"
 	"github.com/ferrymq/ferry/transport"
 	"github.com/ferrymq/ferry/transport/driver"
+	"github.com/ferrymq/ferry/transport/realm/internal/compat"
 	"github.com/ferrymq/ferry/transport/realm/internal/endpoint"
 	"github.com/ferrymq/ferry/transport/realm/internal/ext"
 )
@@ -76,6 +77,9 @@ func newConnector(rawURL string, opts driver.Options) (driver.Connector, error) 
 	e, err := endpoint.Parse(rawURL, opts)
 	if err != nil {
 		return nil, err
+	}
+	if e.Compat {
+		return compat.New(e), nil
 	}
 	return &connector{endpoint: e, secret: rand.Text()}, nil
 }
