@@ -4,7 +4,9 @@ import (
 	"cmp"
 	"context"
 
+	"github.com/ferrymq/ferry/internal/broker"
 	"github.com/ferrymq/ferry/internal/validate"
+	"github.com/ferrymq/ferry/transport/driver"
 	"github.com/ferrymq/ferry/transport/realm/internal/ext"
 )
 
@@ -70,17 +72,15 @@ func (c *extClient) deadLetters(f ext.Frame) (ext.Body, error) {
 	if err != nil {
 		return nil, err
 	}
-	letters, err := c.session.DeadLetters(s.Queue, s.Limit)
-	if err != nil {
-		return nil, err
-	}
-	for _, d := range letters {
-		if err := cmp.Or(c.conn.WaitForRoom(), c.live()); err != nil {
-			return nil, err
+	return nil, c.session.ScanDeadLetters(c.conn.Context(), s.Queue, s.Limit, func(page []broker.DeadLetter) error {
+		for _, d := range page {
+			if c.conn.WaitForRoom() != nil || c.dismissed() {
+				return driver.ErrLinkDown
+			}
+			c.conn.Send(ext.TypeLetter, f.ID, &ext.Letter{Attempts: d.Attempts, At: d.At.UnixNano(), Reason: d.Reason, Record: d.Record})
 		}
-		c.conn.Send(ext.TypeLetter, f.ID, &ext.Letter{Attempts: d.Attempts, At: d.At.UnixNano(), Reason: d.Reason, Record: d.Record})
-	}
-	return nil, nil
+		return nil
+	})
 }
 
 func (c *extClient) replay(f ext.Frame) (ext.Body, error) {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/ferrymq/ferry/internal/broker"
 	"github.com/ferrymq/ferry/internal/validate"
 	"github.com/ferrymq/ferry/messaging"
 	"github.com/ferrymq/ferry/transport/driver"
@@ -15,31 +16,34 @@ import (
 // ID of the request that made it.
 type extHandle interface{ release() }
 
-// An extOperation carries out a request and returns its result. An
-// ext.ErrProtocol ends the connection, and any other error is the answer.
-type extOperation func(*extClient, ext.Frame) (ext.Body, error)
+// An extOperation is how one type of request is served.
+type extOperation struct {
+	// run carries it out. An ext.ErrProtocol ends the connection, and any other
+	// error is the answer.
+	run func(*extClient, ext.Frame) (result ext.Body, err error)
+	// after, if set, holds the answer back until the change is on disk.
+	after func(*broker.Broker, func(error))
+	// scans marks one that may take long, so that other frames go on meanwhile.
+	scans bool
+}
 
-var extOperations = map[ext.Type]struct {
-	run    extOperation
-	stores bool // the answer waits until the change is on disk
-	scans  bool // it may take long, so other requests go on meanwhile
-}{
-	ext.TypeFlush:       {run: (*extClient).flush, stores: true},
-	ext.TypeDeclare:     {run: (*extClient).declare, stores: true},
-	ext.TypeConsume:     {run: (*extClient).consume, stores: true},
+var extOperations = map[ext.Type]extOperation{
+	ext.TypeFlush:       {run: (*extClient).flush, after: (*broker.Broker).AfterSync},
+	ext.TypeDeclare:     {run: (*extClient).declare, after: (*broker.Broker).AfterDefined},
+	ext.TypeConsume:     {run: (*extClient).consume, after: (*broker.Broker).AfterDefined},
 	ext.TypeCancel:      {run: (*extClient).cancel},
-	ext.TypeRelease:     {run: (*extClient).release, stores: true},
-	ext.TypeRemove:      {run: (*extClient).remove, stores: true},
+	ext.TypeRelease:     {run: (*extClient).release, after: (*broker.Broker).AfterSync},
+	ext.TypeRemove:      {run: (*extClient).remove, after: (*broker.Broker).AfterSync},
 	ext.TypeClaim:       {run: (*extClient).claim},
 	ext.TypeWatch:       {run: (*extClient).watch},
 	ext.TypeInspect:     {run: (*extClient).inspect},
 	ext.TypeGet:         {run: (*extClient).get},
 	ext.TypeDeadLetters: {run: (*extClient).deadLetters, scans: true},
-	ext.TypeReplay:      {run: (*extClient).replay, stores: true, scans: true},
-	ext.TypeDiscard:     {run: (*extClient).discard, stores: true, scans: true},
-	ext.TypePurge:       {run: (*extClient).purge, stores: true},
-	ext.TypeDeleteQueue: {run: (*extClient).deleteQueue, stores: true},
-	ext.TypeGoodbye:     {run: (*extClient).goodbye, stores: true},
+	ext.TypeReplay:      {run: (*extClient).replay, after: (*broker.Broker).AfterSync, scans: true},
+	ext.TypeDiscard:     {run: (*extClient).discard, after: (*broker.Broker).AfterSync, scans: true},
+	ext.TypePurge:       {run: (*extClient).purge, after: (*broker.Broker).AfterSync},
+	ext.TypeDeleteQueue: {run: (*extClient).deleteQueue, after: (*broker.Broker).AfterSync},
+	ext.TypeGoodbye:     {run: (*extClient).goodbye, after: (*broker.Broker).AfterSync},
 }
 
 // handle carries out one frame. Frames take effect in the order that they came,
@@ -63,12 +67,12 @@ func (c *extClient) handle(f ext.Frame) error {
 		return err
 	}
 	if !op.scans {
-		c.perform(f, op.run, op.stores)
+		c.perform(f, op)
 		return nil
 	}
 	f.Body = append([]byte(nil), f.Body...)
 	c.scans.Go(func() error {
-		c.perform(f, op.run, op.stores)
+		c.perform(f, op)
 		return nil
 	})
 	return nil
@@ -88,9 +92,9 @@ func (c *extClient) answer(t ext.Type, id uint64, body ext.Body) {
 	c.unanswered.Release(1)
 }
 
-func (c *extClient) perform(f ext.Frame, run extOperation, stores bool) {
+func (c *extClient) perform(f ext.Frame, op extOperation) {
 	id := f.ID
-	result, err := run(c, f)
+	result, err := op.run(c, f)
 	switch {
 	case errors.Is(err, ext.ErrProtocol):
 		c.conn.Close(err)
@@ -100,10 +104,10 @@ func (c *extClient) perform(f ext.Frame, run extOperation, stores bool) {
 		c.unanswered.Release(1)
 	case err != nil:
 		c.answer(ext.TypeFailure, id, ext.NewError(err))
-	case !stores:
+	case op.after == nil:
 		c.answer(ext.TypeResult, id, result)
 	default:
-		c.grant.realm.broker.AfterSync(func(err error) {
+		op.after(c.grant.realm.broker, func(err error) {
 			// The change holds, and is written when the disk allows. Failing it
 			// would keep out the consumers that can free the space.
 			if err != nil {

@@ -93,8 +93,8 @@ func TestLayoutIsStable(t *testing.T) {
 			t.Errorf("got  %s\nwant %s", got, want)
 		}
 	}
-	if TypePresence != 13 || TypeGoodbye != 48 || TypeLetter != 67 {
-		t.Error("the frame types have been renumbered")
+	if TypePresence != 13 || TypeGoodbye != 48 || TypeLetter != 67 || MaxFrameSize != 16_999_424 {
+		t.Error("the frame types or the limit have changed")
 	}
 }
 
