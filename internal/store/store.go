@@ -123,7 +123,7 @@ func create(path string) error {
 	if err := draft.Close(); err != nil {
 		return err
 	}
-	db, err := bolt.Open(draft.Name(), 0o600, nil)
+	db, err := bolt.Open(draft.Name(), 0o600, &bolt.Options{NoFreelistSync: true})
 	if err != nil {
 		return err
 	}

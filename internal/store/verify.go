@@ -2,6 +2,7 @@ package store
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -48,28 +49,14 @@ func verify(path string) error {
 			if tx.Size() > info.Size() {
 				return damaged("it is cut short, to %d of its %d bytes", info.Size(), tx.Size())
 			}
-			if err := verifyHeaders(file, db.Info().PageSize); err != nil {
+			pageSize := uint64(db.Info().PageSize)
+			walk := pageWalk{file: file, pageSize: pageSize, seen: make([]bool, uint64(tx.Size())/pageSize)}
+			if err := cmp.Or(walk.headers(), walk.tree(uint64(tx.Cursor().Bucket().Root()), nil)); err != nil {
 				return err
 			}
 			return verifyBuckets(tx)
 		})
 	})
-}
-
-// verifyHeaders checks that both of bbolt's header pages are there. With one
-// wiped, bbolt would silently go back to the commit before the last.
-func verifyHeaders(file *os.File, pageSize int) error {
-	const magicAt, magic = 16, 0xED0CDAED
-	for page := range 2 {
-		var found [4]byte
-		if _, err := file.ReadAt(found[:], int64(page*pageSize+magicAt)); err != nil {
-			return err
-		}
-		if binary.NativeEndian.Uint32(found[:]) != magic {
-			return damaged("header page %d is overwritten", page)
-		}
-	}
-	return nil
 }
 
 func verifyBuckets(tx *bolt.Tx) error {

@@ -41,6 +41,7 @@ import (
 	"fmt"
 	"strings"
 	"sync"
+	"time"
 
 	"github.com/ferrymq/ferry/messaging"
 	"github.com/ferrymq/ferry/transport"
@@ -81,18 +82,19 @@ func parseURL(rawURL string) (name string, err error) {
 type connector struct {
 	broker  *Broker
 	network Network
+	timeout time.Duration
 }
 
-func newConnector(rawURL string, _ driver.Options) (driver.Connector, error) {
+func newConnector(rawURL string, opts driver.Options) (driver.Connector, error) {
 	name, err := parseURL(rawURL)
 	if err != nil {
 		return nil, err
 	}
-	return &connector{broker: brokerNamed(name, false)}, nil
+	return &connector{broker: brokerNamed(name, false), timeout: opts.ConnectTimeout}, nil
 }
 
 func (c *connector) Info() driver.Info {
-	return driver.Info{System: "memory", Address: c.broker.URL()}
+	return driver.Info{System: "memory", Address: c.broker.URL(), ConnectTimeout: c.timeout}
 }
 
 func (c *connector) Connect(_ context.Context, listener driver.LinkListener) (driver.Link, error) {
