@@ -111,24 +111,26 @@ type Queue struct {
 	Leader    string // a node's name
 	Ready     int
 	Unacked   int
-	Consumers int
+	Consumers int // not those on a node that is down
 }
 
 // Queues lists the vhost's queues. It asks each one, since the figures that
 // rabbitmqctl shows for a quorum queue lag by seconds, and fails if one has no
-// leader.
+// leader. It leaves out a classic queue whose node is down.
 func (v Vhost) Queues() (queues []Queue, err error) {
 	err = v.Node.Eval(&queues, `[begin
 		{resource, _, _, Name} = amqqueue:get_name(Q),
 		case amqqueue:get_pid(Q) of
 			{_, _} = Server ->
 				{ok, {_, Counts}, {_, Leader}} = ra:leader_query(Server, {rabbit_fifo, overview, []}),
-				#{num_ready_messages := Ready, num_checked_out := Unacked, num_consumers := Consumers} = Counts,
+				#{num_ready_messages := Ready, num_checked_out := Unacked} = Counts,
+				{ok, {_, Consumers}, _} = ra:leader_query(Server, {rabbit_fifo, query_consumer_count, []}),
 				#{name => Name, quorum => true, leader => Leader, ready => Ready, unacked => Unacked, consumers => Consumers};
 			Pid ->
 				[{_, Ready}, {_, Unacked}, {_, Consumers}] = rabbit_amqqueue:info(Q, [messages_ready, messages_unacknowledged, consumers]),
 				#{name => Name, leader => node(Pid), ready => Ready, unacked => Unacked, consumers => Consumers}
 		end
-	end || Q <- rabbit_amqqueue:list(%s)]`, v.Name)
+	end || Q <- rabbit_amqqueue:list(%s), Home <- [amqqueue:get_pid(Q)],
+		is_tuple(Home) orelse lists:member(node(Home), [node() | nodes()])]`, v.Name)
 	return queues, err
 }

@@ -112,7 +112,7 @@ func (n *Node) Eval(result any, format string, args ...string) error {
 		err = json.Unmarshal(value, result)
 	}
 	if err != nil {
-		return fmt.Errorf("rabbittest: on %s: %s: %w", n.name, format, err)
+		return fmt.Errorf("rabbittest: on %s, %.60q: %w", n.name, format, err)
 	}
 	return nil
 }
