@@ -7,7 +7,7 @@ import (
 var adminCases = []testCase{
 	{durability, "InspectCountsReadyMessagesAndConsumers", withAdmin(func(s *scene) {
 		c := s.connect()
-		queue := c.newQueue("q", "a", "b", "c")
+		queue := c.newQueue("a", "b", "c")
 		c.expectCounts(queue, messaging.QueueInfo{Messages: 3})
 		c.hold(subConfig{Queue: queue, Prefetch: 1}).expect("a")
 		c.expectCounts(queue, messaging.QueueInfo{Messages: 2, Consumers: 1})
@@ -16,7 +16,7 @@ var adminCases = []testCase{
 	})},
 	{durability, "InspectCountsDeadLettersButNotWaitingRetries", withAdmin(func(s *scene) {
 		c := s.connect()
-		tp := c.hold(subConfig{Queue: c.newQueue("q", "a", "b"), Retry: never})
+		tp := c.hold(subConfig{Queue: c.newQueue("a", "b"), Retry: never})
 		tp.one("a").requeue()
 		tp.one("b").drop()
 		tp.close()
@@ -38,7 +38,7 @@ var adminCases = []testCase{
 	})},
 	{durability, "PurgeDeletesOnlyReadyMessages", withAdmin(func(s *scene) {
 		c, holder := s.connect(), s.connect()
-		queue := c.newQueue("q", "dead", "held", "a", "b")
+		queue := c.newQueue("dead", "held", "a", "b")
 		tp := holder.hold(subConfig{Queue: queue, Prefetch: 1})
 		tp.one("dead").drop()
 		tp.expect("held")
@@ -54,20 +54,20 @@ var adminCases = []testCase{
 	})},
 	{durability, "DeleteQueueTakesMessagesDeadLettersAndBindings", withAdmin(func(s *scene) {
 		c := s.connect()
-		tp := c.hold(subConfig{Queue: c.newQueue("q", "dead"), Topic: s.topic("a")})
+		tp := c.hold(subConfig{Queue: c.newQueue("dead"), Topic: s.topic("a")})
 		tp.one("dead").drop()
 		tp.close()
 		c.toQueue(tp.Queue(), "ready")
 		s.ok("DeleteQueue", c.admin.DeleteQueue(s.ctx, tp.Queue()))
 		c.expectGone(tp.Queue())
-		queue := c.newQueue("q")
+		queue := c.newQueue()
 		c.toTopic(s.topic("a"), "by the old binding")
 		c.expectEmpty(queue)
 		c.expectDead(queue)
 	})},
 	{durability, "DeleteQueueTakesWaitingRetries", withAdmin(func(s *scene) {
 		c := s.connect()
-		cfg := subConfig{Queue: c.newQueue("q", "a"), Retry: messaging.RetryPolicy{Delay: 10 * brief}}
+		cfg := subConfig{Queue: c.newQueue("a"), Retry: messaging.RetryPolicy{Delay: 10 * brief}}
 		tp := c.hold(cfg)
 		tp.one("a").requeue()
 		tp.close()
@@ -76,7 +76,7 @@ var adminCases = []testCase{
 	})},
 	{atLeastOnce, "GetTakesMessagesInOrderUntilEmpty", withAdmin(func(s *scene) {
 		c := s.connect()
-		queue := c.newQueue("q", "a", "b", "c")
+		queue := c.newQueue("a", "b", "c")
 		for i, body := range []string{"a", "b", "c"} {
 			a := c.get(queue, body)
 			s.equal("Remaining", a.Remaining, 2-i)
@@ -87,7 +87,7 @@ var adminCases = []testCase{
 	})},
 	{settling, "GetIsSettledOnceAndByItself", withAdmin(func(s *scene) {
 		c := s.connect()
-		queue := c.newQueue("q", "unsettled", "acked")
+		queue := c.newQueue("unsettled", "acked")
 		c.get(queue, "unsettled")
 		acked := c.get(queue, "acked")
 		acked.ack()
@@ -100,19 +100,19 @@ var adminCases = []testCase{
 	})},
 	{retrying, "GetRequeuesUnderTheDefaultPolicy", withAdmin(func(s *scene) {
 		c := s.connect()
-		queue := c.newQueue("q", "a")
+		queue := c.newQueue("a")
 		c.get(queue, "a").requeue()
 		c.subscribe(subConfig{Queue: queue}).attempt("a", 2)
 	})},
 	{deadLetters, "GetMayBeDropped", withAdmin(func(s *scene) {
 		c := s.connect()
-		queue := c.newQueue("q", "a")
+		queue := c.newQueue("a")
 		c.get(queue, "a").drop()
 		s.mentions("the reason", c.expectDead(queue, "a")[0].Reason, errBoom.Error())
 	})},
 	{attempts, "GetReturnsToItsQueueWhenTheLinkDrops", withAdmin(func(s *scene) {
 		c := s.connect()
-		queue := c.newQueue("q", "a")
+		queue := c.newQueue("a")
 		stale := c.get(queue, "a")
 		c.bounce()
 		s.fails("Settle from the old link", stale.Settle(messaging.Ack, nil), messaging.ErrClosed)
@@ -120,7 +120,7 @@ var adminCases = []testCase{
 	})},
 	{fidelity, "GetPassesOverAnExpiredMessage", withAdmin(func(s *scene) {
 		c := s.connect()
-		queue := c.newQueue("q", "first")
+		queue := c.newQueue("first")
 		c.send(message{Queue: queue, Body: []byte("expired"), TTL: brief}, onQueue(queue, "last"))
 		outlast(brief)
 		c.get(queue, "first").ack()

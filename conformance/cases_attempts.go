@@ -14,14 +14,14 @@ const livesToConvict = 2 * (driver.SuspectAfter + driver.ConvictAfter)
 var attemptCases = []testCase{
 	{attempts, "CrashUsesUpNoAttempt", func(s *scene) {
 		c, lost := s.connect(), s.connect()
-		cfg := subConfig{Queue: c.newQueue("q", "a"), Retry: oneTry}
+		cfg := subConfig{Queue: c.newQueue("a"), Retry: oneTry}
 		s.equal("Redelivered at first", lost.hold(cfg).attempt("a", 1).Redelivered, false)
 		lost.crash()
 		s.equal("Redelivered after a crash", c.subscribe(cfg).attempt("a", 1).Redelivered, true)
 	}},
 	{attempts, "CrashKeepsTheAttemptsUsedSoFar", func(s *scene) {
 		c, lost := s.connect(), s.connect()
-		cfg := subConfig{Queue: c.newQueue("q", "a"), Retry: soon}
+		cfg := subConfig{Queue: c.newQueue("a"), Retry: soon}
 		tp := lost.hold(cfg)
 		tp.one("a").requeue()
 		tp.attempt("a", 2)
@@ -36,7 +36,7 @@ var attemptCases = []testCase{
 	{attempts, "FailureAfterALostLinkUsesUpNoAttempt", func(s *scene) {
 		c, release := s.connect(), s.gate()
 		var runs atomic.Int32
-		tp := c.handle(subConfig{Queue: c.newQueue("q", "a"), Retry: oneTry}, func(context.Context, *delivery) (status, error) {
+		tp := c.handle(subConfig{Queue: c.newQueue("a"), Retry: oneTry}, func(context.Context, *delivery) (status, error) {
 			if runs.Add(1) > 1 {
 				return messaging.Ack, nil
 			}
@@ -51,7 +51,7 @@ var attemptCases = []testCase{
 	}},
 	{attempts, "HandlerCancelledByCloseUsesUpNoAttempt", func(s *scene) {
 		c := s.connect()
-		cfg := subConfig{Queue: c.newQueue("q", "a"), Retry: oneTry}
+		cfg := subConfig{Queue: c.newQueue("a"), Retry: oneTry}
 		tp := c.handle(cfg, func(ctx context.Context, _ *delivery) (status, error) {
 			<-ctx.Done()
 			return messaging.Requeue, ctx.Err()
@@ -62,7 +62,7 @@ var attemptCases = []testCase{
 	}},
 	{attempts, "HandingBackAgainAndAgainKillsNoMessage", func(s *scene) {
 		c := s.connect()
-		cfg := subConfig{Queue: c.newQueue("q", "a"), Retry: oneTry}
+		cfg := subConfig{Queue: c.newQueue("a"), Retry: oneTry}
 		for range livesToConvict + 2 {
 			tp := c.hold(cfg)
 			tp.attempt("a", 1)
@@ -80,7 +80,7 @@ func checkPoison(s *scene, before, after []string) {
 	s.t.Helper()
 	const poison = "poison"
 	c := s.connect()
-	queue := c.newQueue("q", append(append(before, poison), after...)...)
+	queue := c.newQueue(append(append(before, poison), after...)...)
 	handled := s.newTap()
 
 	for lives := 1; ; lives++ {

@@ -30,7 +30,7 @@ var closeCases = []testCase{
 	}},
 	{draining, "CloseWaitsForPendingMessages", func(s *scene) {
 		c, other := s.connect(), s.connect()
-		tp := c.hold(subConfig{Queue: c.newQueue("q", "a", "b"), Retry: soon})
+		tp := c.hold(subConfig{Queue: c.newQueue("a", "b"), Retry: soon})
 		held := tp.expect("a", "b")
 		closing := s.start("Close", func() error { return c.conn.Close(s.ctx) })
 		letDrainBegin()
@@ -66,7 +66,7 @@ var closeCases = []testCase{
 	{draining, "CloseHandsBackWhatWasNotStarted", checkHandsBack},
 	{draining, "CloseFlushesAcknowledgements", func(s *scene) {
 		c, bodies := s.connect(), numbered("m", 100)
-		queue := c.newQueue("q", bodies...)
+		queue := c.newQueue(bodies...)
 		for _, a := range c.hold(subConfig{Queue: queue, Prefetch: len(bodies)}).expect(bodies...) {
 			a.ack()
 		}
@@ -81,7 +81,7 @@ var closeCases = []testCase{
 	}},
 	{draining, "CloseAtItsDeadlineCancelsAndReturns", func(s *scene) {
 		c := s.connect()
-		tp := c.handle(subConfig{Queue: c.newQueue("q", "a"), Retry: oneTry}, s.gate().ack)
+		tp := c.handle(subConfig{Queue: c.newQueue("a"), Retry: oneTry}, s.gate().ack)
 		a, ctx := tp.one("a"), s.briefly()
 		s.start("Close", func() error { return c.conn.Close(ctx) }).fails(context.DeadlineExceeded)
 		s.until("the handler's context to end", a.ctx.Done())
@@ -146,26 +146,35 @@ var closeCases = []testCase{
 		first, second := me.subscribe(durable), me.subscribe(subConfig{Topic: s.topic("b")})
 		s.ok("ClearSubscriptions", me.cons.ClearSubscriptions(s.ctx))
 		s.equal("both subscriptions are Done", first.ended() && second.ended(), true)
-		s.fails("a rival's Consumer", s.connect().claim("me"), messaging.ErrNameTaken)
+		s.fails("a rival's Consumer", s.connect().claimMe(), messaging.ErrNameTaken)
 		c.toTopic(s.topic("a"), "a")
 		me.subscribe(durable).expect("a")
 	}},
 	{draining, "HandlerMayCloseItsOwnSubscription", func(s *scene) {
-		c, subscribed := s.connect(), s.gate()
-		var self atomic.Pointer[tap]
-		tp := c.handle(subConfig{Queue: c.newQueue("q", "a", "b")}, func(ctx context.Context, _ *delivery) (status, error) {
-			if subscribed.wait(); self.Load() == nil {
-				return messaging.Ack, nil // Subscribe failed
+		checkSelfClose(s, nil, "b")
+	}},
+	{attempts, "ClosingHandlerMayHandItsMessageBack", func(s *scene) {
+		checkSelfClose(s, messaging.ErrClosed, "a", "b")
+	}},
+	{draining, "PublishersCloseWaitsForAPublishUnderWay", func(s *scene) {
+		begun, release := s.gate(), s.gate()
+		c := s.connectWithMiddleware(messaging.Middleware{Publish: func(_ messaging.Endpoint, next messaging.PublishFunc) messaging.PublishFunc {
+			return func(ctx context.Context, msgs ...message) error {
+				begun.open()
+				release.wait()
+				return next(ctx, msgs...)
 			}
-			return messaging.Ack, self.Load().Close(ctx)
-		})
-		self.Store(tp)
-		subscribed.open()
-		s.until("the subscription to end", tp.Done())
-		s.equal("what the subscription handled", tp.seen(), []string{"a"})
-		after := c.subscribe(subConfig{Queue: tp.Queue()})
-		after.attempt("b", 1)
-		c.expectNoMore(after)
+		}})
+		tp := c.subscribe(subConfig{Queue: s.queue("q")})
+		publish := s.start("Publish", func() error { return c.try(onQueue(tp.Queue(), "a")) })
+		s.until("Publish to begin", begun.ctx.Done())
+		closing := s.start("Close", func() error { return c.pub.Close(s.ctx) })
+		letDrainBegin()
+		closing.stillWaits()
+		release.open()
+		publish.succeeds()
+		closing.succeeds()
+		tp.expect("a")
 	}},
 	{draining, "CloseLeavesNoTemporaryQueue", func(s *scene) {
 		c, other := s.connect(), s.connect()
@@ -199,7 +208,7 @@ var closeCases = []testCase{
 func checkDrains(s *scene, stop func(*peer, *tap) error) {
 	s.t.Helper()
 	c, other, release := s.connect(), s.connect(), s.gate()
-	tp := c.handle(subConfig{Queue: c.newQueue("q", "a"), Prefetch: 1}, release.ack)
+	tp := c.handle(subConfig{Queue: c.newQueue("a"), Prefetch: 1}, release.ack)
 	a := tp.one("a")
 	stopping := s.start("closing", func() error { return stop(c, tp) })
 	letDrainBegin()
@@ -210,6 +219,29 @@ func checkDrains(s *scene, stop func(*peer, *tap) error) {
 	other.expectEmpty(tp.Queue())
 }
 
+// checkSelfClose has the handler of "a" close its own subscription and return
+// result. It wants the rest to be left in the queue, as first attempts.
+func checkSelfClose(s *scene, result error, rest ...string) {
+	s.t.Helper()
+	c, subscribed := s.connect(), s.gate()
+	var self atomic.Pointer[tap]
+	tp := c.handle(subConfig{Queue: c.newQueue("a", "b"), Retry: oneTry}, func(ctx context.Context, _ *delivery) (status, error) {
+		if subscribed.wait(); self.Load() == nil {
+			return messaging.Ack, nil // Subscribe failed
+		}
+		return messaging.Ack, errors.Join(self.Load().Close(ctx), result)
+	})
+	self.Store(tp)
+	subscribed.open()
+	s.until("the subscription to end", tp.Done())
+	s.equal("what the subscription handled", tp.seen(), []string{"a"})
+	after := c.subscribe(subConfig{Queue: tp.Queue()})
+	for _, a := range after.expectAnyOrder(rest...) {
+		s.equal("Attempt", a.Attempt, 1)
+	}
+	c.expectNoMore(after)
+}
+
 // letDrainBegin gives a Close that has been started time to stop intake, which
 // nothing shows. No verdict on a good transport depends on its being enough.
 func letDrainBegin() { time.Sleep(brief) }
@@ -218,7 +250,7 @@ func letDrainBegin() { time.Sleep(brief) }
 // started. Each message must be handled once, as a first attempt.
 func checkHandsBack(s *scene) {
 	c, bodies, release := s.connect(), numbered("m", 10), s.gate()
-	cfg := subConfig{Queue: c.newQueue("q", bodies...)}
+	cfg := subConfig{Queue: c.newQueue(bodies...)}
 	tp := c.handle(cfg, release.ack)
 	tp.expect(bodies[0])
 	closing := tp.startClose()
@@ -235,7 +267,7 @@ func checkHandsBack(s *scene) {
 func checkFlushes(s *scene, stop func(*peer, sender) error) {
 	s.t.Helper()
 	c, bodies := s.connect(), numbered("m", 300)
-	queue, hasty := c.newQueue("q"), c.publisher(pubConfig{NoConfirm: true})
+	queue, hasty := c.newQueue(), c.publisher(pubConfig{NoConfirm: true})
 	for _, body := range bodies {
 		hasty.toQueue(queue, body)
 	}

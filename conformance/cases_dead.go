@@ -82,7 +82,7 @@ var deadLetterCases = []testCase{
 	})},
 	{deadLetters, "QueueWithNoDeadLettersHasNothingToActOn", withAdmin(func(s *scene) {
 		c := s.connect()
-		queue := c.newQueue("q", "a")
+		queue := c.newQueue("a")
 		c.expectDead(queue)
 		c.replay(queue, 0)
 		c.discard(queue, 0)
@@ -149,7 +149,7 @@ var deadLetterCases = []testCase{
 	{deadLetters, "ExistingReportsWhatItRejects", func(s *scene) {
 		c, retry := s.connect(), soon
 		retry.MaxAttempts = 2
-		tp := c.handle(subConfig{Queue: c.newQueue("q", "a"), Existing: true, Retry: retry}, always(messaging.Requeue, errBoom))
+		tp := c.handle(subConfig{Queue: c.newQueue("a"), Existing: true, Retry: retry}, always(messaging.Requeue, errBoom))
 		tp.attempt("a", 1)
 		id := tp.attempt("a", 2).ID
 		s.equal("the event's MessageID", c.event(messaging.EventDeadLettered).MessageID, id)
@@ -183,7 +183,7 @@ func (p *peer) discard(queue string, want int, ids ...string) {
 func reasonFor(s *scene, cfg subConfig, h messaging.Handler) string {
 	s.t.Helper()
 	c := s.connect()
-	cfg.Queue = c.newQueue("q", "a")
+	cfg.Queue = c.newQueue("a")
 	c.handle(cfg, h)
 	return c.expectDead(cfg.Queue, "a")[0].Reason
 }
@@ -192,7 +192,7 @@ func checkExhausted(s *scene, maxAttempts, want int) {
 	s.t.Helper()
 	c, retry := s.connect(), soon
 	retry.MaxAttempts = maxAttempts
-	tp := c.handle(subConfig{Queue: c.newQueue("q", "a"), Retry: retry}, func(_ context.Context, d *delivery) (status, error) {
+	tp := c.handle(subConfig{Queue: c.newQueue("a"), Retry: retry}, func(_ context.Context, d *delivery) (status, error) {
 		if d.Attempt < want {
 			return messaging.Requeue, errors.New("an earlier error")
 		}

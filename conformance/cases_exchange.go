@@ -123,7 +123,7 @@ var exchangeCases = []testCase{
 		c, x := s.connect(), s.exchange("x")
 		c.declare(exchangeOnly(messaging.Exchange{Name: x}))
 		for what, b := range map[string]messaging.Binding{
-			"exchange": {Exchange: s.name("missing"), Queue: c.newQueue("q")},
+			"exchange": {Exchange: s.name("missing"), Queue: c.newQueue()},
 			"queue":    {Exchange: x, Queue: s.name("missing")},
 		} {
 			s.fails("binding a missing "+what, c.admin.Declare(s.ctx, topology{Bindings: []messaging.Binding{b}}), messaging.ErrNotFound)

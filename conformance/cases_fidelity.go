@@ -12,21 +12,21 @@ import (
 var fidelityCases = []testCase{
 	{fidelity, "ExpiredMessageReachesNoHandler", func(s *scene) {
 		c := s.connect()
-		queue := c.newQueue("q")
+		queue := c.newQueue()
 		c.send(message{Queue: queue, Body: []byte("expired"), TTL: brief})
 		outlast(brief)
 		c.expectEmpty(queue)
 	}},
 	{fidelity, "MessageExpiresBehindOneThatDoesNot", func(s *scene) {
 		c := s.connect()
-		queue := c.newQueue("q")
+		queue := c.newQueue()
 		c.send(message{Queue: queue, Body: []byte("a"), TTL: time.Hour}, message{Queue: queue, Body: []byte("expired"), TTL: brief}, onQueue(queue, "b"))
 		outlast(brief)
 		c.subscribe(subConfig{Queue: queue}).expect("a", "b")
 	}},
 	{fidelity, "MessageExpiresWhileWaitingForAWorker", func(s *scene) {
 		c, release := s.connect(), s.gate()
-		tp := c.handle(subConfig{Queue: c.newQueue("q", "a")}, release.ack)
+		tp := c.handle(subConfig{Queue: c.newQueue("a")}, release.ack)
 		tp.expect("a")
 		c.send(message{Queue: tp.Queue(), Body: []byte("expired"), TTL: brief})
 		outlast(brief)
@@ -41,6 +41,16 @@ var fidelityCases = []testCase{
 		a.requeue()
 		c.expectNoRetry(tp)
 	}},
+	{fidelity, "ExistingRetryExpiresAndIsCounted", func(s *scene) {
+		c := s.connect()
+		tp := c.hold(subConfig{Queue: c.newQueue(), Existing: true, Retry: soon})
+		a, ttl := deliverWithTTL(c, tp)
+		want := tp.Stats().Expired + 1
+		outlast(ttl)
+		a.requeue()
+		s.eventually("Stats.Expired", want, func() any { return tp.Stats().Expired })
+		c.expectNoMore(tp)
+	}},
 	{fidelity, "RedeliveryDoesNotRenewTheTTL", func(s *scene) {
 		c := s.connect()
 		tp := c.hold(subConfig{Queue: s.queue("q")})
@@ -51,14 +61,14 @@ var fidelityCases = []testCase{
 	}},
 	{fidelity, "TTLBelowAMillisecondIsNotForEver", func(s *scene) {
 		c := s.connect()
-		queue := c.newQueue("q")
+		queue := c.newQueue()
 		c.send(message{Queue: queue, Body: []byte("expired"), TTL: time.Nanosecond})
 		outlast(time.Nanosecond)
 		c.expectEmpty(queue)
 	}},
 	{fidelity, "ExpiredMessageIsNoDeadLetter", withAdmin(func(s *scene) {
 		c := s.connect()
-		queue := c.newQueue("q")
+		queue := c.newQueue()
 		c.send(message{Queue: queue, Body: []byte("expired"), TTL: brief})
 		outlast(brief)
 		c.expectEmpty(queue)
@@ -110,7 +120,7 @@ var fidelityCases = []testCase{
 	}},
 	{fidelity, "HeldDeliveriesHaveDistinctTags", func(s *scene) {
 		c := s.connect()
-		got := c.hold(subConfig{Queue: c.newQueue("q", "a", "b")}).expect("a", "b")
+		got := c.hold(subConfig{Queue: c.newQueue("a", "b")}).expect("a", "b")
 		s.equal("two held deliveries have one Tag", got[0].Tag == got[1].Tag, false)
 	}},
 	{fidelity, "DeliveredMessageCanBePublishedAgain", func(s *scene) {
@@ -133,13 +143,13 @@ var fidelityCases = []testCase{
 			s.t.Fatal("conformance: the Harness needs a Native, or driver.Native in Lacks")
 		}
 		c := s.connect()
-		queue := c.newQueue("q")
+		queue := c.newQueue()
 		c.send(message{Queue: queue, Body: []byte("a"), Native: s.h.Native})
 		s.equal("Native is nil", checkSurvives(c, queue).Native == nil, false)
 	}))},
 	{fidelity, "ForeignMessageSurvivesRetryAndReplay", withAdmin(func(s *scene) {
 		c := s.connect()
-		queue := c.newQueue("q")
+		queue := c.newQueue()
 		if s.h.PublishForeign != nil {
 			s.h.PublishForeign(s.t, queue, []byte("a"))
 		} else {

@@ -70,7 +70,7 @@ var helperCases = []testCase{
 				return next(ctx, d)
 			}
 		}})
-		c.subscribe(subConfig{Queue: c.newQueue("q", "a"), Retry: soon}).attempt("a", 2)
+		c.subscribe(subConfig{Queue: c.newQueue("a"), Retry: soon}).attempt("a", 2)
 	}},
 	{payload, "MiddlewaresMessageIsCheckedToo", func(s *scene) {
 		c := s.connectWithMiddleware(messaging.Middleware{Publish: func(_ messaging.Endpoint, next messaging.PublishFunc) messaging.PublishFunc {
@@ -102,13 +102,13 @@ var helperCases = []testCase{
 	}},
 	{settling, "TypedHandlersErrorIsRetried", func(s *scene) {
 		c := s.connect()
-		tp := c.handle(subConfig{Queue: c.newQueue("q", "{}"), Retry: soon}, failingWith(errBoom))
+		tp := c.handle(subConfig{Queue: c.newQueue("{}"), Retry: soon}, failingWith(errBoom))
 		tp.attempt("{}", 1)
 		tp.attempt("{}", 2)
 	}},
 	{deadLetters, "PermanentErrorIsADeadLetterAtOnce", withAdmin(func(s *scene) {
 		c := s.connect()
-		tp := c.handle(subConfig{Queue: c.newQueue("q", "{}"), Retry: never}, failingWith(fmt.Errorf("wrapped: %w", messaging.Permanent(errBoom))))
+		tp := c.handle(subConfig{Queue: c.newQueue("{}"), Retry: never}, failingWith(fmt.Errorf("wrapped: %w", messaging.Permanent(errBoom))))
 		s.equal("Reason", c.expectDead(tp.Queue(), "{}")[0].Reason, "wrapped: boom")
 	})},
 	{deadLetters, "BodyThatDoesNotDecodeIsADeadLetterAtOnce", withAdmin(func(s *scene) {

@@ -11,7 +11,7 @@ var nameCases = []testCase{
 		first, second := s.connect(), s.connect()
 		mine, theirs := first.named("me").subscribe(subConfig{Topic: s.topic("a")}), second.subscribe(subConfig{Topic: s.topic("a")})
 		for range 2 {
-			err := second.claim("me")
+			err := second.claimMe()
 			s.fails("a second Consumer", err, messaging.ErrNameTaken)
 			s.mentions("the error", err.Error(), s.name("me"))
 		}
@@ -24,13 +24,13 @@ var nameCases = []testCase{
 	{uniqueNames, "NameIsUniqueWithinAConnectionToo", func(s *scene) {
 		c := s.connect()
 		c.named("me")
-		s.fails("a second Consumer", c.claim("me"), messaging.ErrNameTaken)
-		s.fails("a Consumer elsewhere", s.connect().claim("me"), messaging.ErrNameTaken)
+		s.fails("a second Consumer", c.claimMe(), messaging.ErrNameTaken)
+		s.fails("a Consumer elsewhere", s.connect().claimMe(), messaging.ErrNameTaken)
 	}},
 	{uniqueNames, "OneOfConcurrentClaimsWins", func(s *scene) {
 		rivals, winners := []*peer{s.connect(), s.connect(), s.connect()}, newFeed[int]()
 		s.startEach("Consumer", len(rivals), func(i int) error {
-			err := rivals[i].claim("me")
+			err := rivals[i].claimMe()
 			if err == nil {
 				winners.add(i)
 			} else if !errors.Is(err, messaging.ErrNameTaken) {
@@ -63,7 +63,7 @@ var nameCases = []testCase{
 		tp := c.named("me").subscribe(subConfig{Topic: s.topic("a")})
 		c.bounce()
 		c.expectNoMore(tp)
-		s.fails("a rival's Consumer", rival.claim("me"), messaging.ErrNameTaken)
+		s.fails("a rival's Consumer", rival.claimMe(), messaging.ErrNameTaken)
 	}},
 	{uniqueNames, "NameTakenDuringAnOutageStaysWithItsTaker", func(s *scene) {
 		c, rival, cfg := s.connect(), s.connect(), subConfig{Topic: s.topic("a")}
@@ -204,9 +204,9 @@ func (p *peer) named(label string) receiver {
 	return p.consumer(identity{Name: p.s.name(label)})
 }
 
-// claim is named for a claim that may fail.
-func (p *peer) claim(label string) error {
-	return errOf(p.conn.Consumer(p.s.ctx, identity{Name: p.s.name(label)}))
+// claimMe is named("me") for a claim that may fail.
+func (p *peer) claimMe() error {
+	return errOf(p.conn.Consumer(p.s.ctx, identity{Name: p.s.name("me")}))
 }
 
 // takeOver is named for a name whose holder the broker has yet to miss.

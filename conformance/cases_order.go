@@ -74,7 +74,7 @@ var sharingCases = []testCase{
 	}},
 	{sharing, "BusyMemberLeavesTheRestToOthers", func(s *scene) {
 		c, bodies := s.connect(), numbered("m", 10)
-		queue := c.newQueue("q", bodies...)
+		queue := c.newQueue(bodies...)
 		c.handle(subConfig{Queue: queue, Prefetch: 3}, s.gate().ack).expect(bodies[0])
 		c.subscribe(subConfig{Queue: queue}).expect(bodies[3:]...)
 	}},
@@ -104,7 +104,7 @@ func checkShared(s *scene, cfg subConfig) {
 func checkPrefetch(s *scene, cfg subConfig, n int) {
 	s.t.Helper()
 	c, bodies := s.connect(), numbered("m", n+2)
-	cfg.Queue = c.newQueue("q", bodies...)
+	cfg.Queue = c.newQueue(bodies...)
 	c.hold(cfg).expectAnyOrder(bodies[:n]...)
 	c.subscribe(subConfig{Queue: cfg.Queue}).expect(bodies[n:]...)
 }
@@ -185,7 +185,7 @@ var orderCases = []testCase{
 	}},
 	{ordering, "RetryRejoinsBehindLaterMessages", func(s *scene) {
 		c := s.connect()
-		queue := c.newQueue("q")
+		queue := c.newQueue()
 		c.send(copies(message{Queue: queue, Key: "k"}, "a", "b", "c")...)
 		tp := c.hold(subConfig{Queue: queue, Prefetch: 1, Retry: soon})
 		tp.one("a").requeue()
@@ -228,7 +228,7 @@ func expectSequences(tp *tap, n int) {
 func checkConcurrency(s *scene, concurrency, want int) {
 	s.t.Helper()
 	c, bodies, release := s.connect(), numbered("m", want+2), s.gate()
-	queue := c.newQueue("q", append(bodies, marker)...)
+	queue := c.newQueue(append(bodies, marker)...)
 	tp := c.handle(subConfig{Queue: queue, Concurrency: concurrency, Prefetch: len(bodies)}, release.ack)
 	tp.expectAnyOrder(bodies[:want]...)
 	// Once another consumer has the marker, the first was sent all before it.

@@ -132,7 +132,7 @@ var payloadCases = []testCase{
 	}},
 	{payload, "PublishLeavesItsArgumentsAlone", func(s *scene) {
 		c := s.connect()
-		queue := c.newQueue("q")
+		queue := c.newQueue()
 		build := func() []message {
 			return []message{{Queue: queue, Body: []byte("a"), Key: "k", TTL: time.Hour, Headers: map[string]string{"k": "v"}}, onQueue(queue, "b")}
 		}
@@ -154,7 +154,7 @@ var payloadCases = []testCase{
 	}},
 	{payload, "AppendingToABodySparesItsNeighbours", func(s *scene) {
 		c, bodies := s.connect(), numbered("m", 8)
-		got := c.hold(subConfig{Queue: c.newQueue("q", bodies...)}).expect(bodies...)
+		got := c.hold(subConfig{Queue: c.newQueue(bodies...)}).expect(bodies...)
 		for _, a := range got {
 			clear(a.Body[len(a.Body):cap(a.Body)])
 		}
@@ -229,7 +229,7 @@ func (s *scene) unscribbled(what string, m message) {
 func checkInvalid(s *scene, flaws map[string]func(*message)) {
 	s.t.Helper()
 	c := s.connect()
-	queue := c.newQueue("q")
+	queue := c.newQueue()
 	for what, flaw := range flaws {
 		m := onQueue(queue, "bad")
 		flaw(&m)
@@ -241,7 +241,7 @@ func checkInvalid(s *scene, flaws map[string]func(*message)) {
 func checkBuffersReusable(s *scene, cfg pubConfig) {
 	s.t.Helper()
 	c, bodies := s.connect(), numbered("m", 10)
-	out, m := c.publisher(cfg), message{Queue: c.newQueue("q"), Body: make([]byte, 2), Headers: map[string]string{}}
+	out, m := c.publisher(cfg), message{Queue: c.newQueue(), Body: make([]byte, 2), Headers: map[string]string{}}
 	for _, body := range bodies {
 		copy(m.Body, body)
 		m.Headers["k"] = body

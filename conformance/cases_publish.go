@@ -14,7 +14,7 @@ import (
 
 var publishCases = []testCase{
 	{confirmed, "QueueKeepsMessagesForALaterSubscriber", func(s *scene) {
-		queue := s.connect().newQueue("q", "a", "b", "c")
+		queue := s.connect().newQueue("a", "b", "c")
 		c := s.connect()
 		tp := c.subscribe(subConfig{Queue: queue})
 		tp.expect("a", "b", "c")
@@ -22,7 +22,7 @@ var publishCases = []testCase{
 	}},
 	{confirmed, "MessageIsThereWhenPublishReturns", withAdmin(func(s *scene) {
 		c, other := s.connect(), s.connect()
-		queue := c.newQueue("q")
+		queue := c.newQueue()
 		for _, body := range numbered("m", 10) {
 			c.toQueue(queue, body)
 			other.get(queue, body).ack()
@@ -30,7 +30,7 @@ var publishCases = []testCase{
 	})},
 	{confirmed, "BatchSurvivesThePublishersCrash", func(s *scene) {
 		c, bodies := s.connect(), numbered("m", 200)
-		queue := c.newQueue("q", bodies...)
+		queue := c.newQueue(bodies...)
 		c.crash()
 		s.connect().subscribe(subConfig{Queue: queue}).expect(bodies...)
 	}},
@@ -72,7 +72,7 @@ var publishCases = []testCase{
 	})},
 	{confirmed, "EmptyIDBecomesANewUUID", func(s *scene) {
 		c := s.connect()
-		got := c.subscribe(subConfig{Queue: c.newQueue("q", "a", "b")}).expect("a", "b")
+		got := c.subscribe(subConfig{Queue: c.newQueue("a", "b")}).expect("a", "b")
 		s.ok("reading the first ID as a UUID", uuid.Validate(got[0].ID))
 		s.ok("reading the second ID as a UUID", uuid.Validate(got[1].ID))
 		s.equal("two messages have one ID", got[0].ID == got[1].ID, false)
@@ -145,7 +145,7 @@ var publishCases = []testCase{
 	}},
 	{isolated, "DeletedQueueIsNoRoute", withAdmin(func(s *scene) {
 		c := s.connect()
-		queue := c.newQueue("q", "a")
+		queue := c.newQueue("a")
 		s.ok("DeleteQueue", s.connect().admin.DeleteQueue(s.ctx, queue))
 		s.refused("Publish", c.try(onQueue(queue, "b")), messaging.ErrNoRoute)
 	})},
@@ -170,7 +170,7 @@ var publishCases = []testCase{
 	})},
 	{isolated, "FailureIsToldApartFromAMessageWithTheSameID", func(s *scene) {
 		c := s.connect()
-		good, bad := message{Queue: c.newQueue("q"), ID: "same"}, message{Queue: s.queue("missing"), ID: "same"}
+		good, bad := message{Queue: c.newQueue(), ID: "same"}, message{Queue: s.queue("missing"), ID: "same"}
 		c.expectBatch([]message{good, bad, good, bad}, nil, messaging.ErrNoRoute, nil, messaging.ErrNoRoute)
 	}},
 	{isolated, "MissingQueueSparesOtherGoroutines", func(s *scene) {
@@ -192,7 +192,7 @@ var publishCases = []testCase{
 
 	{waiting, "PublishWaitsForTheLink", func(s *scene) {
 		c, bodies := s.connect(), numbered("m", 20)
-		queue := c.newQueue("q")
+		queue := c.newQueue()
 		c.goDown()
 		patient := s.startEach("Publish during an outage", len(bodies), func(i int) error { return c.try(onQueue(queue, bodies[i])) })
 		c.event(messaging.EventConnectFailed)
@@ -203,7 +203,7 @@ var publishCases = []testCase{
 	}},
 	{waiting, "PublishReturnsByItsDeadlineAndSendsNothingLater", func(s *scene) {
 		c := s.connect()
-		queue := c.newQueue("q")
+		queue := c.newQueue()
 		c.goDown()
 		ctx := s.briefly()
 		err := s.start("Publish", func() error { return c.pub.Publish(ctx, onQueue(queue, "late")) }).result()
@@ -221,7 +221,7 @@ var publishCases = []testCase{
 	}},
 	{waiting, "EndedContextSendsNothingAndSparesTheLink", func(s *scene) {
 		c, caller := s.connect(), s.gate()
-		queue := c.newQueue("q")
+		queue := c.newQueue()
 		caller.open()
 		s.refused("Publish", c.pub.Publish(caller.ctx, onQueue(queue, "a")), context.Canceled)
 		c.expectEmpty(queue)

@@ -108,13 +108,13 @@ var queueCases = []testCase{
 	}},
 	{durability, "DeclaringAgainChangesNothing", func(s *scene) {
 		c := s.connect()
-		c.newQueue("q", "a")
-		c.subscribe(subConfig{Queue: s.connect().newQueue("q", "b")}).expect("a", "b")
+		c.newQueue("a")
+		c.subscribe(subConfig{Queue: s.connect().newQueue("b")}).expect("a", "b")
 	}},
 	{durability, "DeclareAgreesWithAQueueThatSubscribeMade", func(s *scene) {
 		c := s.connect()
 		tp := c.subscribe(subConfig{Queue: s.queue("q")})
-		c.newQueue("q", "a")
+		c.newQueue("a")
 		tp.expect("a")
 	}},
 	{durability, "TransientQueueWorksAsAnyOther", func(s *scene) {
@@ -158,7 +158,7 @@ var queueCases = []testCase{
 	}},
 	{refusing, "QueueMismatchNamesTheQueueAndSparesTheLink", func(s *scene) {
 		c := s.connect()
-		tp := c.subscribe(subConfig{Queue: c.newQueue("q")})
+		tp := c.subscribe(subConfig{Queue: c.newQueue()})
 		err := c.admin.Declare(s.ctx, queueOnly(messaging.Queue{Name: tp.Queue(), MaxLength: 5}))
 		s.fails("Declare with another MaxLength", err, messaging.ErrInvalid)
 		s.mentions("the error", err.Error(), tp.Queue())

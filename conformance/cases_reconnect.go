@@ -100,7 +100,7 @@ var reconnectCases = []testCase{
 	})},
 	{reconnecting, "CutsUnderLoadLoseNothing", func(s *scene) {
 		c, bodies := s.connect(), numbered("m", 300)
-		queue := c.newQueue("q", bodies...)
+		queue := c.newQueue(bodies...)
 		handled, turns := s.newTap(), make(chan struct{}, len(bodies))
 		c.handle(subConfig{Queue: queue, Concurrency: 4, Retry: soon}, func(ctx context.Context, d *delivery) (status, error) {
 			if d.Attempt == 1 && d.Body[len(d.Body)-1] == '7' {
@@ -135,7 +135,7 @@ var reconnectCases = []testCase{
 	}},
 	{reconnecting, "FailedSubscribeIsNotRestored", func(s *scene) {
 		c := s.connect()
-		queue := c.newQueue("q")
+		queue := c.newQueue()
 		c.goDown()
 		s.fails("Subscribe", errOf(c.cons.Subscribe(s.briefly(), subConfig{Queue: queue}, echo)), context.DeadlineExceeded)
 		c.comeBack()
@@ -200,16 +200,16 @@ var reconnectCases = []testCase{
 	})},
 	{reconnecting, "ExistingWaitsForItsDeletedQueue", withAdmin(func(s *scene) {
 		c := s.connect()
-		tp := c.subscribe(subConfig{Queue: c.newQueue("q"), Existing: true})
+		tp := c.subscribe(subConfig{Queue: c.newQueue(), Existing: true})
 		s.ok("DeleteQueue", c.admin.DeleteQueue(s.ctx, tp.Queue()))
 		s.eventually("Health says that the queue is missing", true, func() any { return errors.Is(c.conn.Health(), messaging.ErrNotFound) })
-		c.newQueue("q", "a")
+		c.newQueue("a")
 		tp.expect("a")
 		c.comeBack()
 	})},
 	{reconnecting, "StaleAckSettlesNoOtherMessage", func(s *scene) {
 		c := s.connect()
-		queue := c.newQueue("q", "a", "b")
+		queue := c.newQueue("a", "b")
 		tp := c.hold(subConfig{Queue: queue})
 		stale := tp.expect("a", "b")
 		c.bounce()
@@ -223,7 +223,7 @@ var reconnectCases = []testCase{
 	}},
 	{reconnecting, "HandlerFromTheOldLinkSettlesNoOtherMessage", func(s *scene) {
 		c, release := s.connect(), s.gate()
-		queue := c.newQueue("q", "a")
+		queue := c.newQueue("a")
 		tp := c.handle(subConfig{Queue: queue, Concurrency: 2}, func(ctx context.Context, d *delivery) (status, error) {
 			if d.Redelivered {
 				return messaging.Pending, nil

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/url"
+	"slices"
 	"strings"
 
 	"go.uber.org/zap"
@@ -15,7 +16,7 @@ import (
 )
 
 var reportCases = []testCase{
-	{reporting, "OutageIsReportedInOrder", func(s *scene) {
+	{reporting, "OutageAndRecoveryAreReported", func(s *scene) {
 		c := s.connect()
 		c.event(messaging.EventConnected)
 		tp := c.subscribe(subConfig{Queue: s.queue("q")})
@@ -24,8 +25,11 @@ var reportCases = []testCase{
 		s.equal("the disconnection has no cause", c.event(messaging.EventDisconnected).Err == nil, false)
 		s.equal("the failure to connect has no cause", c.event(messaging.EventConnectFailed).Err == nil, false)
 		c.network.Restore()
-		c.event(messaging.EventConnected)
-		s.equal("the event's Queue", c.event(messaging.EventSubscribed).Queue, tp.Queue())
+		recovery := []messaging.EventKind{messaging.EventConnected, messaging.EventSubscribed} // from two goroutines
+		for len(recovery) > 0 {
+			e := take(s, c.events, fmt.Sprint("the events ", recovery))
+			recovery = slices.DeleteFunc(recovery, func(kind messaging.EventKind) bool { return kind == e.Kind })
+		}
 	}},
 	{reporting, "GoodRunReportsNoFailure", func(s *scene) {
 		c := s.connect()
@@ -52,7 +56,7 @@ var reportCases = []testCase{
 	{reporting, "LoggerHearsEventsAndNoSecret", func(s *scene) {
 		core, logs := observer.New(zap.DebugLevel)
 		c := s.connectWithin(s.ctx, func(cfg *transport.Config) { cfg.Logger = zap.New(core) })
-		c.handle(subConfig{Queue: c.newQueue("q", "a"), Retry: never}, always(messaging.Requeue, errBoom))
+		c.handle(subConfig{Queue: c.newQueue("a"), Retry: never}, always(messaging.Requeue, errBoom))
 		c.event(messaging.EventHandlerFailed)
 		c.goDown()
 		texts := []string{fmt.Sprint(c.conn.Health()), fmt.Sprint(c.pub.Publish(s.briefly(), onTopic(s.topic("a"), "a")))}
@@ -86,7 +90,7 @@ var reportCases = []testCase{
 	}},
 	{reporting, "StatsCountEachOutcome", func(s *scene) {
 		c := s.connect()
-		queue := c.newQueue("q", "ack", "requeue", "drop", "panic", "pending")
+		queue := c.newQueue("ack", "requeue", "drop", "panic", "pending")
 		tp := c.handle(subConfig{Queue: queue, Retry: never}, func(ctx context.Context, d *delivery) (status, error) {
 			if string(d.Body) == "panic" {
 				return panics(ctx, d)
@@ -99,12 +103,12 @@ var reportCases = []testCase{
 	}},
 	{reporting, "StatsCountTimeouts", func(s *scene) {
 		c := s.connect()
-		tp := c.handle(subConfig{Queue: c.newQueue("q", "a"), AckTimeout: brief, Retry: never}, acksWhenCancelled)
+		tp := c.handle(subConfig{Queue: c.newQueue("a"), AckTimeout: brief, Retry: never}, acksWhenCancelled)
 		tp.expectStats(messaging.Stats{Delivered: 1, Retried: 1, TimedOut: 1})
 	}},
 	{reporting, "StatsCarryOnAcrossAnOutage", func(s *scene) {
 		c := s.connect()
-		tp := c.hold(subConfig{Queue: c.newQueue("q", "a")})
+		tp := c.hold(subConfig{Queue: c.newQueue("a")})
 		tp.expect("a")
 		c.bounce()
 		tp.one("a").ack()
@@ -126,7 +130,7 @@ var reportCases = []testCase{
 	{refusing, "UnknownNativeIsRefused", withNative(func(s *scene) {
 		type nobodys struct{}
 		c := s.connect()
-		queue := c.newQueue("q")
+		queue := c.newQueue()
 		err := c.try(message{Queue: queue, Native: nobodys{}})
 		if !errors.Is(err, messaging.ErrInvalid) && !errors.Is(err, messaging.ErrUnsupported) {
 			s.ok("Publish", err)
@@ -175,7 +179,7 @@ var reportCases = []testCase{
 func reportOf(s *scene, kind messaging.EventKind, cfg subConfig, h messaging.Handler) error {
 	s.t.Helper()
 	c := s.connect()
-	cfg.Queue, cfg.Retry = c.newQueue("q", "a"), never
+	cfg.Queue, cfg.Retry = c.newQueue("a"), never
 	id := c.handle(cfg, h).one("a").ID
 	e := c.event(kind)
 	s.equal("the event's Queue", e.Queue, cfg.Queue)

@@ -23,11 +23,11 @@ var retryCases = []testCase{
 	}},
 	{retrying, "WaitingRetryHoldsNoWorkerOrSlot", func(s *scene) {
 		c, bodies := s.connect(), numbered("m", 5)
-		c.handle(subConfig{Queue: c.newQueue("q", bodies...), Prefetch: 1, Retry: never}, always(messaging.Requeue, nil)).expect(bodies...)
+		c.handle(subConfig{Queue: c.newQueue(bodies...), Prefetch: 1, Retry: never}, always(messaging.Requeue, nil)).expect(bodies...)
 	}},
 	{retrying, "ShortDelayIsNotStuckBehindALongOne", func(s *scene) {
 		c := s.connect()
-		slow := c.hold(subConfig{Queue: c.newQueue("q", "slow"), Retry: never})
+		slow := c.hold(subConfig{Queue: c.newQueue("slow"), Retry: never})
 		slow.one("slow").requeue()
 		slow.close()
 		c.expectNoRetry(c.hold(subConfig{Queue: slow.Queue(), Retry: soon}))
@@ -68,7 +68,7 @@ var retryCases = []testCase{
 	{retrying, "ManyRetriesAtOnceEachComeBackOnce", func(s *scene) {
 		c, bodies := s.connect(), numbered("m", 100)
 		second := s.newTap()
-		cfg := subConfig{Queue: c.newQueue("q", bodies...), Concurrency: 4, Retry: soon}
+		cfg := subConfig{Queue: c.newQueue(bodies...), Concurrency: 4, Retry: soon}
 		tp := c.handle(cfg, func(ctx context.Context, d *delivery) (status, error) {
 			if d.Attempt == 1 {
 				return messaging.Requeue, nil
@@ -81,7 +81,7 @@ var retryCases = []testCase{
 	}},
 	{retrying, "AttemptsMayBeUnlimited", func(s *scene) {
 		c := s.connect()
-		tp := c.hold(subConfig{Queue: c.newQueue("q", "a"), Retry: messaging.RetryPolicy{MaxAttempts: -1, Delay: time.Millisecond, Backoff: 1}})
+		tp := c.hold(subConfig{Queue: c.newQueue("a"), Retry: messaging.RetryPolicy{MaxAttempts: -1, Delay: time.Millisecond, Backoff: 1}})
 		for n := 1; n <= 25; n++ {
 			tp.attempt("a", n).requeue()
 		}
@@ -89,9 +89,15 @@ var retryCases = []testCase{
 	{retrying, "ExistingRetriesAfterItsDelay", func(s *scene) {
 		checkDelays(s, subConfig{Existing: true, Retry: messaging.RetryPolicy{Delay: brief}}, brief, 2*brief)
 	}},
+	{retrying, "ExistingRetryWaitsInItsSlot", func(s *scene) {
+		c := s.connect()
+		cfg := subConfig{Queue: c.newQueue("a", "b"), Existing: true, Prefetch: 1, Retry: soon}
+		tp := c.handle(cfg, atFirst(always(messaging.Requeue, nil)))
+		tp.expect("a", "a", "b", "b")
+	}},
 	{retrying, "ExistingHandsBackAWaitingRetryAtClose", func(s *scene) {
 		c := s.connect()
-		tp := c.hold(subConfig{Queue: c.newQueue("q", "a"), Existing: true, Retry: never})
+		tp := c.hold(subConfig{Queue: c.newQueue("a"), Existing: true, Retry: never})
 		tp.one("a").requeue()
 		tp.close()
 		c.subscribe(subConfig{Queue: tp.Queue(), Existing: true}).expect("a")
@@ -103,7 +109,7 @@ var retryCases = []testCase{
 func checkDelays(s *scene, cfg subConfig, delays ...time.Duration) {
 	s.t.Helper()
 	c := s.connect()
-	cfg.Queue = c.newQueue("q", "a")
+	cfg.Queue = c.newQueue("a")
 	tp := c.hold(cfg)
 	a := tp.attempt("a", 1)
 	for i, delay := range delays {
@@ -117,7 +123,7 @@ func checkDelays(s *scene, cfg subConfig, delays ...time.Duration) {
 func checkRetryOutlives(s *scene, leave func(*peer)) {
 	s.t.Helper()
 	c, old := s.connect(), s.connect()
-	m := fullMessage(message{Queue: c.newQueue("q")})
+	m := fullMessage(message{Queue: c.newQueue()})
 	c.publisher(pubConfig{Name: s.name("p")}).send(m, onQueue(m.Queue, marker))
 	tp := old.handle(subConfig{Queue: m.Queue, Prefetch: 1, Retry: messaging.RetryPolicy{Delay: 5 * brief}}, always(messaging.Requeue, nil))
 	tp.expect(string(m.Body), marker) // the slot is free, so the broker has the retry

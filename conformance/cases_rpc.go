@@ -36,12 +36,12 @@ var rpcCases = []testCase{
 	})},
 	{calls, "CallReachesAnExistingQueue", func(s *scene) {
 		c := s.connect()
-		server := c.handle(subConfig{Queue: c.newQueue("q"), Existing: true}, echo)
+		server := c.handle(subConfig{Queue: c.newQueue(), Existing: true}, echo)
 		s.ok("Call", c.caller(messaging.RPCConfig{}).echoes(onQueue(server.Queue(), "a")))
 	}},
 	{calls, "CallWaitsForItsServer", func(s *scene) {
 		c := s.connect()
-		queue := c.newQueue("q")
+		queue := c.newQueue()
 		call := c.caller(messaging.RPCConfig{}).start(onQueue(queue, "a"))
 		s.connect().handle(subConfig{Queue: queue}, echo)
 		call.succeeds()
@@ -129,19 +129,19 @@ var rpcCases = []testCase{
 	}},
 	{calls, "ReplyNeedsAReplyTo", func(s *scene) {
 		c := s.connect()
-		a := c.hold(subConfig{Queue: c.newQueue("q", "a")}).one("a")
+		a := c.hold(subConfig{Queue: c.newQueue("a")}).one("a")
 		s.fails("Reply", a.Reply(s.ctx, message{}), messaging.ErrInvalid)
 	}},
 	{calls, "RequestPastItsDeadlineIsNotRun", func(s *scene) {
 		c := s.connect()
-		queue := c.newQueue("q")
+		queue := c.newQueue()
 		s.fails("Call", errOf(c.caller(messaging.RPCConfig{}).rpc.Call(s.briefly(), onQueue(queue, "late"))), context.DeadlineExceeded)
 		outlast(0)
 		c.expectEmpty(queue)
 	}},
 	{calls, "TimeoutBoundsACallWithNoDeadline", func(s *scene) {
 		c := s.connect()
-		client, queue := c.caller(messaging.RPCConfig{Timeout: brief}), c.newQueue("q")
+		client, queue := c.caller(messaging.RPCConfig{Timeout: brief}), c.newQueue()
 		began := time.Now()
 		s.start("Call", func() error { return errOf(client.rpc.Call(context.Background(), onQueue(queue, "a"))) }).fails(context.DeadlineExceeded)
 		s.atLeast("the time that the call got", time.Since(began), brief)

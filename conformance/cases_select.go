@@ -24,7 +24,7 @@ var selectCases = []testCase{
 	}},
 	{atLeastOnce, "BacklogFarBeyondThePrefetchArrives", func(s *scene) {
 		c, bodies := s.connect(), numbered("m", 1000)
-		c.subscribe(subConfig{Queue: c.newQueue("q", bodies...)}).expectAnyOrder(bodies...)
+		c.subscribe(subConfig{Queue: c.newQueue(bodies...)}).expectAnyOrder(bodies...)
 	}},
 	{atLeastOnce, "SubscribeByFromAndTopic", func(s *scene) {
 		checkForm(s, subConfig{From: s.name("ann"), Topic: s.topic("a")}, "ann a")
@@ -55,7 +55,7 @@ var selectCases = []testCase{
 	}},
 	{atLeastOnce, "QueueMessageReachesNoTopicSubscription", func(s *scene) {
 		c := s.connect()
-		queue := c.newQueue("q")
+		queue := c.newQueue()
 		byTopic, byFrom := c.subscribe(subConfig{Topic: queue}), c.subscribe(subConfig{From: s.name("p")})
 		c.publisher(pubConfig{Name: s.name("p")}).toQueue(queue, "a")
 		c.expectNoMore(byTopic, byFrom)
@@ -143,7 +143,7 @@ var selectCases = []testCase{
 		s.ok("the handler's context", take(s, handled, "the message"))
 	}},
 	{atLeastOnce, "ExistingConsumesSomeoneElsesQueue", func(s *scene) {
-		queue := s.connect().newQueue("q", "a", "b")
+		queue := s.connect().newQueue("a", "b")
 		s.connect().subscribe(subConfig{Queue: queue, Existing: true}).expect("a", "b")
 	}},
 	{atLeastOnce, "ExistingCreatesNothing", func(s *scene) {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"runtime"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -13,14 +14,14 @@ import (
 var settleCases = []testCase{
 	{settling, "AckRemovesTheMessage", func(s *scene) {
 		c := s.connect()
-		tp := c.subscribe(subConfig{Queue: c.newQueue("q", "a", "b")})
+		tp := c.subscribe(subConfig{Queue: c.newQueue("a", "b")})
 		tp.expect("a", "b")
 		tp.close()
 		c.expectEmpty(tp.Queue())
 	}},
 	{settling, "AckIsSentWithoutWaitingForMore", func(s *scene) {
 		c := s.connect()
-		tp := c.hold(subConfig{Queue: c.newQueue("q", "a", "b", "c"), Prefetch: 2})
+		tp := c.hold(subConfig{Queue: c.newQueue("a", "b", "c"), Prefetch: 2})
 		tp.expect("a", "b")[1].ack()
 		tp.expect("c")
 	}},
@@ -37,37 +38,37 @@ var settleCases = []testCase{
 	}},
 	{settling, "SettlingAckWithACauseIsRetried", func(s *scene) {
 		c := s.connect()
-		tp := c.hold(subConfig{Queue: c.newQueue("q", "a"), Retry: soon})
+		tp := c.hold(subConfig{Queue: c.newQueue("a"), Retry: soon})
 		tp.one("a").settle(messaging.Ack, errBoom)
 		tp.attempt("a", 2)
 	}},
 	{settling, "AckTimeoutCancelsAndFailsTheAttempt", func(s *scene) {
 		c := s.connect()
-		tp := c.handle(subConfig{Queue: c.newQueue("q", "a"), AckTimeout: brief, Retry: soon}, atFirst(acksWhenCancelled))
+		tp := c.handle(subConfig{Queue: c.newQueue("a"), AckTimeout: brief, Retry: soon}, atFirst(acksWhenCancelled))
 		s.until("the handler's context to end", tp.attempt("a", 1).ctx.Done())
 		tp.attempt("a", 2)
 	}},
 	{settling, "AckTimeoutDoesNotWaitForAStuckHandler", func(s *scene) {
 		c := s.connect()
-		cfg := subConfig{Queue: c.newQueue("q", "a"), AckTimeout: brief, Retry: soon, Concurrency: 2}
+		cfg := subConfig{Queue: c.newQueue("a"), AckTimeout: brief, Retry: soon, Concurrency: 2}
 		tp := c.handle(cfg, atFirst(s.gate().ack))
 		tp.attempt("a", 1)
 		tp.attempt("a", 2)
 	}},
 	{settling, "AckTimeoutCountsFromTheHandlersStart", func(s *scene) {
 		c := s.connect()
-		tp := c.handle(subConfig{Queue: c.newQueue("q", "a", "b"), AckTimeout: 2 * brief, Retry: never}, acksWhenCancelled)
-		first, second := tp.one("a"), tp.attempt("b", 1)
-		s.until("the second handler's context to end", second.ctx.Done())
-		s.atLeast("the time that two handlers got", time.Since(first.at), 3*brief)
+		queue, began := c.newQueue("a", "b"), time.Now()
+		tp := c.handle(subConfig{Queue: queue, AckTimeout: 3 * brief, Retry: never}, acksWhenCancelled)
+		s.until("the second handler's context to end", tp.expect("a", "b")[1].ctx.Done())
+		s.atLeast("the time that two handlers got", time.Since(began), 6*brief)
 	}},
 	{settling, "PendingFreesItsWorker", func(s *scene) {
 		c := s.connect()
-		c.hold(subConfig{Queue: c.newQueue("q", "a", "b", "c")}).expect("a", "b", "c")
+		c.hold(subConfig{Queue: c.newQueue("a", "b", "c")}).expect("a", "b", "c")
 	}},
 	{settling, "PendingKeepsItsPrefetchSlot", func(s *scene) {
 		c := s.connect()
-		queue := c.newQueue("q", "a", "b")
+		queue := c.newQueue("a", "b")
 		tp := c.hold(subConfig{Queue: queue, Prefetch: 1})
 		a := tp.one("a")
 		other := c.subscribe(subConfig{Queue: queue})
@@ -88,7 +89,7 @@ var settleCases = []testCase{
 	}},
 	{settling, "PendingKeepsItsAckTimeout", func(s *scene) {
 		c := s.connect()
-		tp := c.handle(subConfig{Queue: c.newQueue("q", "a"), AckTimeout: brief, Retry: soon}, atFirst(always(messaging.Pending, nil)))
+		tp := c.handle(subConfig{Queue: c.newQueue("a"), AckTimeout: brief, Retry: soon}, atFirst(always(messaging.Pending, nil)))
 		late := tp.attempt("a", 1)
 		tp.attempt("a", 2)
 		s.until("the Pending message's context to end", late.ctx.Done())
@@ -96,7 +97,7 @@ var settleCases = []testCase{
 	}},
 	{settling, "SettlingOutOfOrderSettlesNoOther", func(s *scene) {
 		c, bodies := s.connect(), numbered("m", 6)
-		tp := c.hold(subConfig{Queue: c.newQueue("q", append(bodies, numbered(marker, 3)...)...), Prefetch: len(bodies)})
+		tp := c.hold(subConfig{Queue: c.newQueue(append(bodies, numbered(marker, 3)...)...), Prefetch: len(bodies)})
 		held := tp.expect(bodies...)
 		for _, i := range []int{5, 0, 3} {
 			held[i].ack()
@@ -110,7 +111,7 @@ var settleCases = []testCase{
 	}},
 	{settling, "FirstSettlementWins", func(s *scene) {
 		c := s.connect()
-		tp := c.hold(subConfig{Queue: c.newQueue("q", "a"), Retry: soon})
+		tp := c.hold(subConfig{Queue: c.newQueue("a"), Retry: soon})
 		a := tp.one("a")
 		a.ack()
 		s.fails("a second Settle", a.Settle(messaging.Requeue, nil), messaging.ErrClosed)
@@ -118,7 +119,7 @@ var settleCases = []testCase{
 	}},
 	{settling, "OneOfConcurrentSettlementsWins", func(s *scene) {
 		c := s.connect()
-		tp := c.hold(subConfig{Queue: c.newQueue("q", "a"), Retry: soon})
+		tp := c.hold(subConfig{Queue: c.newQueue("a"), Retry: soon})
 		a := tp.one("a")
 		var winners atomic.Int32
 		s.startEach("Settle", 8, func(int) error {
@@ -142,18 +143,18 @@ var settleCases = []testCase{
 	}},
 	{settling, "SettleAfterTheHandlersResultIsClosed", func(s *scene) {
 		c := s.connect()
-		got := c.subscribe(subConfig{Queue: c.newQueue("q", "a", "b")}).expect("a", "b")
+		got := c.subscribe(subConfig{Queue: c.newQueue("a", "b")}).expect("a", "b")
 		s.fails("Settle", got[0].Settle(messaging.Requeue, nil), messaging.ErrClosed)
 	}},
 	{settling, "SettlingAsPendingIsInvalid", func(s *scene) {
 		c := s.connect()
-		a := c.hold(subConfig{Queue: c.newQueue("q", "a")}).one("a")
+		a := c.hold(subConfig{Queue: c.newQueue("a")}).one("a")
 		s.fails("Settle(Pending)", a.Settle(messaging.Pending, nil), messaging.ErrInvalid)
 		a.ack()
 	}},
 	{settling, "NoAckDoesNotRetryAFailure", func(s *scene) {
 		c := s.connect()
-		tp := c.handle(subConfig{Queue: c.newQueue("q", "a"), NoAck: true}, always(messaging.Requeue, errBoom))
+		tp := c.handle(subConfig{Queue: c.newQueue("a"), NoAck: true}, always(messaging.Requeue, errBoom))
 		tp.expect("a")
 		tp.close()
 		s.equal("Stats.Retried", tp.Stats().Retried, 0)
@@ -161,7 +162,7 @@ var settleCases = []testCase{
 	}},
 	{settling, "NoAckDoesNotRepeatAfterACrash", func(s *scene) {
 		c, lost := s.connect(), s.connect()
-		queue := c.newQueue("q", "a")
+		queue := c.newQueue("a")
 		cfg := subConfig{Queue: queue, NoAck: true}
 		lost.handle(cfg, s.gate().ack).expect("a")
 		lost.crash()
@@ -169,16 +170,22 @@ var settleCases = []testCase{
 	}},
 	{draining, "NoAckLosesNothingAtClose", func(s *scene) {
 		c, bodies, release := s.connect(), numbered("m", 10), s.gate()
-		cfg := subConfig{Queue: c.newQueue("q", bodies...), NoAck: true, Prefetch: 4}
+		cfg := subConfig{Queue: c.newQueue(bodies...), NoAck: true, Prefetch: 4}
 		tp := c.handle(cfg, release.ack)
 		tp.expect(bodies[0])
 		closing := tp.startClose()
 		letDrainBegin()
 		release.open()
 		closing.succeeds()
+		// A message that crosses with the end of intake comes back as
+		// Redelivered, and NoAck then makes it a dead letter.
 		after := c.subscribe(cfg)
-		after.expect(bodies[len(tp.seen()):]...)
-		c.expectNoMore(after)
+		var handled []string
+		s.eventually("the messages handled or dead", len(bodies), func() any {
+			handled = append(tp.seen(), after.seen()...)
+			return len(handled) + after.Stats().DeadLettered
+		})
+		s.equal("the distinct messages handled", len(slices.Compact(slices.Sorted(slices.Values(handled)))), len(handled))
 	}},
 }
 
@@ -194,7 +201,7 @@ func acksWhenCancelled(ctx context.Context, _ *delivery) (status, error) {
 func checkRetried(s *scene, h messaging.Handler) {
 	s.t.Helper()
 	c := s.connect()
-	tp := c.handle(subConfig{Queue: c.newQueue("q", "a"), Retry: soon}, atFirst(h))
+	tp := c.handle(subConfig{Queue: c.newQueue("a"), Retry: soon}, atFirst(h))
 	tp.attempt("a", 1)
 	tp.attempt("a", 2)
 	tp.close()

@@ -1,7 +1,10 @@
 package conformance
 
 import (
+	"bytes"
 	"context"
+	"os"
+	"path/filepath"
 	"slices"
 	"sync"
 	"testing"
@@ -161,18 +164,18 @@ func TestLongWaits(t *testing.T) {
 		}},
 		{retrying, "DefaultScheduleDoublesUpToFiveMinutes", func(s *scene) {
 			c := s.connect()
-			cfg := subConfig{Queue: c.newQueue("q", "a"), Retry: messaging.RetryPolicy{MaxAttempts: -1}}
+			cfg := subConfig{Queue: c.newQueue("a"), Retry: messaging.RetryPolicy{MaxAttempts: -1}}
 			tp := c.handle(cfg, always(messaging.Requeue, nil))
 			last := tp.next().at
-			for _, seconds := range []time.Duration{1, 2, 4, 8, 16, 32, 64, 128, 256, 300, 300} {
+			for _, seconds := range []float64{1, 2, 4, 8, 16, 32, 64, 128, 256, 300, 300} {
 				at := tp.next().at
-				s.equal("the wait for a retry", at.Sub(last), seconds*time.Second)
+				s.equal("the seconds before a retry", at.Sub(last).Seconds(), seconds)
 				last = at
 			}
 		}},
 		{calls, "CallGivesUpAfter30Seconds", func(s *scene) {
 			c := s.connect()
-			client, queue := c.caller(messaging.RPCConfig{}), c.newQueue("q")
+			client, queue := c.caller(messaging.RPCConfig{}), c.newQueue()
 			timesOut(s, "Call", func(ctx context.Context) error { return errOf(client.rpc.Call(ctx, onQueue(queue, "a"))) })
 		}},
 		{reconnecting, "SubscriptionReturnsAfterAnHoursOutage", func(s *scene) {
@@ -186,7 +189,7 @@ func TestLongWaits(t *testing.T) {
 		}},
 		{draining, "CloseGivesUpAfter30Seconds", func(s *scene) {
 			c := s.connect()
-			c.hold(subConfig{Queue: c.newQueue("q", "a")}).expect("a")
+			c.hold(subConfig{Queue: c.newQueue("a")}).expect("a")
 			timesOut(s, "Close", c.conn.Close)
 		}},
 	}, func(t *testing.T) Harness {
@@ -202,7 +205,7 @@ func TestBlockedBroker(t *testing.T) {
 		broker := newBroker(t)
 		testCase{promise: waiting, check: func(s *scene) {
 			c := s.connect()
-			queue := c.newQueue("q", "a")
+			queue := c.newQueue("a")
 			broker.Block()
 			s.fails("the event", c.event(messaging.EventBlocked).Err, messaging.ErrBlocked)
 			s.fails("Health", c.conn.Health(), messaging.ErrBlocked)
@@ -241,4 +244,27 @@ func TestLostConfirms(t *testing.T) {
 	}, func(t *testing.T) Harness {
 		return mappingErrors(func(error) error { return messaging.ErrUnconfirmed }).apply(memoryHarness(t))
 	})
+}
+
+// Standard error is the whole process's, so no shared case can watch it.
+func TestWarningsGoToStandardErrorByDefault(t *testing.T) {
+	captured, err := os.Create(filepath.Join(t.TempDir(), "stderr"))
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer captured.Close()
+	defer func(stderr *os.File) { os.Stderr = stderr }(os.Stderr)
+	os.Stderr = captured
+
+	testCase{promise: reporting, check: func(s *scene) {
+		conn, err := transport.Open(s.ctx, s.h.Config.URL)
+		s.ok("Open", err)
+		c := &peer{s: s, conn: conn}
+		c.consumer(identity{}).handle(subConfig{Queue: s.connect().newQueue("a"), Retry: never}, always(messaging.Requeue, errBoom)).expect("a")
+		c.close()
+		log, err := os.ReadFile(captured.Name())
+		s.ok("reading standard error", err)
+		s.mentions("standard error", string(log), errBoom.Error())
+		s.equal("the number of lines", bytes.Count(log, []byte("\n")), 1)
+	}}.run(t, memoryHarness(t))
 }

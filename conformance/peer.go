@@ -110,10 +110,10 @@ func (p *peer) declare(t topology) {
 	p.s.ok("Declare", p.admin.Declare(p.s.ctx, t))
 }
 
-// newQueue declares a durable queue, and puts a message on it for each body.
-func (p *peer) newQueue(label string, bodies ...string) string {
+// newQueue declares the case's queue "q", and puts a message on it for each body.
+func (p *peer) newQueue(bodies ...string) string {
 	p.s.t.Helper()
-	queue := p.s.queue(label)
+	queue := p.s.queue("q")
 	p.declare(queueOnly(messaging.Queue{Name: queue}))
 	if len(bodies) > 0 {
 		p.toQueue(queue, bodies...)

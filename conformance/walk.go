@@ -215,7 +215,7 @@ func (w *walk) settleAt(sub *walkSub, i int, outcome status) {
 	w.note("%s settles %v, as %v", sub.label, sub.held[i], outcome)
 	d := sub.deliveries[i]
 	sub.deliveries = slices.Delete(sub.deliveries, i, i+1)
-	sub.modelConsumer.settle(i, outcome)
+	sub.settle(i, outcome)
 	if err := d.Settle(outcome, nil); err != nil {
 		w.violated(&violation{settling, fmt.Sprintf("Settle failed: %v", err)})
 	}
