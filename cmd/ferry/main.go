@@ -1,0 +1,29 @@
+// Command ferry publishes, consumes and administers messages on any Ferry
+// transport, and runs the realm server. See "ferry help".
+package main
+
+import (
+	"context"
+	"os"
+	"os/signal"
+	"syscall"
+
+	"github.com/ferrymq/ferry/internal/cli"
+	_ "github.com/ferrymq/ferry/transport/all"
+)
+
+func main() {
+	// A closed pipe must be a write error, so that messages can be handed back.
+	signal.Ignore(syscall.SIGPIPE)
+
+	signals := make(chan os.Signal, 2)
+	signal.Notify(signals, os.Interrupt, syscall.SIGTERM)
+	ctx, drain := context.WithCancel(context.Background())
+	go func() {
+		<-signals
+		drain()
+		<-signals
+		os.Exit(cli.ExitInterrupted)
+	}()
+	os.Exit(cli.Run(ctx, os.Args[1:], cli.ProcessEnv()))
+}
