@@ -39,31 +39,3 @@ func harnessOn(v rabbittest.Vhost) func(*testing.T) conformance.Harness {
 		return h
 	}
 }
-
-// rawChannel is a client other than Ferry, in confirm mode.
-func rawChannel(t testing.TB, url string) *amqp091.Channel {
-	t.Helper()
-	conn, err := amqp091.Dial(url)
-	check(t, err)
-	t.Cleanup(func() { _ = conn.Close() })
-	ch, err := conn.Channel()
-	check(t, err)
-	check(t, ch.Confirm(false))
-	return ch
-}
-
-func publishRaw(t testing.TB, ch *amqp091.Channel, exchange, key string, p amqp091.Publishing) {
-	t.Helper()
-	confirm, err := ch.PublishWithDeferredConfirm(exchange, key, false, false, p)
-	check(t, err)
-	if !confirm.Wait() {
-		t.Fatal("the broker did not confirm a raw publish")
-	}
-}
-
-func check(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}

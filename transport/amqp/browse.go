@@ -12,6 +12,9 @@ const (
 	// browseIdle is how long a page waits for a message before it asks whether
 	// another reader has taken the rest.
 	browseIdle = 250 * time.Millisecond
+	// An empty queue may just mean messages on their way, so it is believed
+	// after this many looks, and sooner if another reader is seen.
+	browseLooks = 12
 )
 
 // A pageReader sees some of a queue's messages. It reports how many of them it
@@ -79,7 +82,7 @@ func (ch *channel) takePage(ctx context.Context, queue string, n int) ([]amqp091
 		return nil, err
 	}
 	page := make([]amqp091.Delivery, 0, n)
-	for empty := 0; len(page) < n && empty < 2; { // once may just be messages on their way
+	for empty := 0; len(page) < n && empty < browseLooks; {
 		select {
 		case d, ok := <-deliveries:
 			if !ok {
@@ -91,7 +94,9 @@ func (ch *channel) takePage(ctx context.Context, queue string, n int) ([]amqp091
 			if err != nil {
 				return nil, err
 			}
-			if q.Messages == 0 {
+			if q.Messages == 0 && q.Consumers > 1 {
+				empty += browseLooks / 2
+			} else if q.Messages == 0 {
 				empty++
 			}
 		case <-ctx.Done():

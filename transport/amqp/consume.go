@@ -113,7 +113,7 @@ func (l *link) poll(ctx context.Context, queue string, ok func(amqp091.Queue) bo
 // deleteWorkQueue deletes the side queues first, so that a subscription that
 // declares the queue again finds none.
 func (l *link) deleteWorkQueue(ctx context.Context, queue string) error {
-	err := l.classify(l.deleteQueues(ctx, append(sideQueues(queue), deadQueue(queue))...))
+	err := l.classify(l.deleteSides(ctx, queue))
 	if err != nil && !errors.Is(err, messaging.ErrUnauthorized) { // who may not delete them could not make them
 		return err
 	}

@@ -143,7 +143,7 @@ func (l *link) declareExchange(ctx context.Context, e messaging.Exchange) error 
 	}
 	kind := cmp.Or(e.Type, amqp091.ExchangeDirect)
 	if e.Passive {
-		return l.call(ctx, func(ch *channel) error {
+		return l.look(ctx, e.Name, func(ch *channel) error {
 			return ch.ExchangeDeclarePassive(e.Name, kind, false, false, false, false, nil)
 		})
 	}

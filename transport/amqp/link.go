@@ -38,6 +38,8 @@ type link struct {
 	keeper                *keeper
 	alarm                 atomic.Pointer[alarm]
 
+	mortal sync.Map // exclusive (true) and auto-delete queues that this link gave side queues
+
 	mu      sync.Mutex
 	sockets map[*socket]string // each with the reason why it is blocked, if it is
 	streams map[*stream]struct{}
@@ -206,6 +208,7 @@ func (l *link) Close(ctx context.Context) error {
 	var err error
 	if l.ctx.Err() == nil {
 		err = l.Flush(ctx)
+		l.warn("delete side queues", l.run(ctx, func() error { return l.removeOrphans(ctx) }))
 		l.closing.Store(true)
 		var goodbyes sync.WaitGroup
 		for s, blocked := range l.socketStates() {

@@ -136,7 +136,7 @@ func (s *shipment) trialUnconfirmed(ctx context.Context, p *parcel) error {
 	}
 	err := s.trial(ctx, p)
 	if errors.Is(err, errNacked) || errors.Is(err, messaging.ErrNoRoute) {
-		s.link.warn("a message published with NoConfirm was lost", err)
+		s.link.warn("a reply, or a message published with NoConfirm, was lost", err)
 		return nil
 	}
 	return err

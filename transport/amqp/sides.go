@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/rabbitmq/amqp091-go"
@@ -40,6 +41,7 @@ type sides struct {
 	expires time.Duration // zero if they last
 	made    [2]bool       // the mover has seen to sideQueues, and to the dead letters
 
+	renewed  atomic.Int64 // when they were last made or renewed, in Unix nanoseconds
 	appeared signal
 	stopping context.Context
 	stop     context.CancelFunc
@@ -60,12 +62,23 @@ func sideExpiry(src *driver.Source) time.Duration {
 	if src.Kind == driver.Temporary {
 		return driver.TemporaryQueueLife + renewEvery
 	}
-	for _, q := range src.Subscription.Topology.Queues {
-		if q.Name == "" && src.Subscription.Queue == "" || q.Name == src.Queue && (q.Exclusive || q.AutoDelete || q.Expires > 0) {
-			return max(q.Expires, driver.TemporaryQueueLife) + renewEvery
-		}
+	if q := declaredForm(src); q.Exclusive || q.AutoDelete || q.Expires > 0 {
+		return max(q.Expires, driver.TemporaryQueueLife) + renewEvery
 	}
 	return 0
+}
+
+// declaredForm is what a subscription's Topology says of its queue, if anything.
+func declaredForm(src *driver.Source) messaging.Queue {
+	for _, q := range src.Subscription.Topology.Queues {
+		if q.Name == "" && src.Subscription.Queue == "" {
+			return messaging.Queue{Exclusive: true}
+		}
+		if q.Name == src.Queue {
+			return q
+		}
+	}
+	return messaging.Queue{}
 }
 
 func (l *link) noticeSideQueues(queue string) {
@@ -134,6 +147,10 @@ func (d *sides) declare() error {
 	if d.expires > 0 {
 		names = append(names, deadQueue(s.src.Queue))
 	}
+	if q := declaredForm(&s.src); q.Exclusive || q.AutoDelete {
+		s.link.mortal.Store(s.src.Queue, q.Exclusive)
+	}
+	d.renewed.Store(time.Now().UnixNano())
 	for _, name := range slices.Backward(names) {
 		if err := s.link.declareOwn(s.work, name, d.expires); err != nil {
 			return err
@@ -203,10 +220,9 @@ func (d *sides) tend() error {
 		tags = append(tags, tag)
 		rungs.Go(func() { fail(s.awaitRetries(ctx, deliveries)) })
 	}
-	var renewed time.Time
 	for {
-		if d.expires > 0 && time.Since(renewed) > renewEvery-suspectPoll {
-			renewed = time.Now()
+		if d.expires > 0 && time.Since(time.Unix(0, d.renewed.Load())) > renewEvery-suspectPoll {
+			d.renewed.Store(time.Now().UnixNano())
 			l.warn(fmt.Sprintf("keep the dead letters of queue %q", s.src.Queue), d.renew(ctx))
 		}
 		if l.sleep(ctx, suspectPoll) != nil {
@@ -226,26 +242,50 @@ func (d *sides) renew(ctx context.Context) error {
 		return err
 	}
 	defer l.browsing.leave()
-	err := l.call(ctx, func(ch *channel) error {
-		suspects, err := ch.inspect(suspectQueue(s.src.Queue))
-		if err == nil && suspects.Messages == 0 { // else the stream gets them, and a touch would count as a loss
-			err = ch.touch(suspects.Name)
+	for _, name := range []string{suspectQueue(s.src.Queue), deadQueue(s.src.Queue)} {
+		q, err := l.inspect(ctx, name)
+		if err == nil && (q.Messages == 0 || name != suspectQueue(s.src.Queue)) { // the stream gets suspects, and a touch would count as a loss
+			err = l.touch(ctx, q)
 		}
-		if err != nil {
+		if err != nil && !missing(err) {
 			return err
 		}
-		return ch.touch(deadQueue(s.src.Queue))
+	}
+	return nil
+}
+
+// touch gets a message, if there is one, and waits until it is back.
+func (l *link) touch(ctx context.Context, q amqp091.Queue) error {
+	err := l.call(ctx, func(ch *channel) error {
+		d, ok, err := ch.Get(q.Name, false)
+		if ok {
+			return d.Nack(false, true)
+		}
+		return err
 	})
-	if errors.Is(l.classify(err), messaging.ErrNotFound) {
-		return nil
+	if err == nil {
+		_, err = l.poll(ctx, q.Name, func(now amqp091.Queue) bool { return now.Messages >= q.Messages })
 	}
 	return err
 }
 
-func (ch *channel) touch(queue string) error {
-	d, ok, err := ch.Get(queue, false)
-	if ok {
-		return d.Nack(false, true)
+// removeOrphans deletes the side queues that this link made for queues that are
+// gone, or are about to go with it. They would otherwise wait to expire.
+func (l *link) removeOrphans(ctx context.Context) error {
+	for queue, exclusive := range l.mortal.Range {
+		if !exclusive.(bool) {
+			if _, err := l.inspect(ctx, queue.(string)); !missing(err) {
+				continue
+			}
+		}
+		if err := l.deleteSides(ctx, queue.(string)); err != nil {
+			return err
+		}
 	}
-	return err
+	return nil
+}
+
+func (l *link) deleteSides(ctx context.Context, queue string) error {
+	l.mortal.Delete(queue)
+	return l.deleteQueues(ctx, append(sideQueues(queue), deadQueue(queue))...)
 }

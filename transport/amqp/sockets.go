@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"unicode/utf8"
 
 	"github.com/rabbitmq/amqp091-go"
 
@@ -169,11 +170,27 @@ func (l *link) call(ctx context.Context, f func(*channel) error) (err error) {
 
 // inspect checks passively that a queue exists.
 func (l *link) inspect(ctx context.Context, queue string) (q amqp091.Queue, err error) {
-	err = l.call(ctx, func(ch *channel) error {
+	err = l.look(ctx, queue, func(ch *channel) error {
 		q, err = ch.inspect(queue)
 		return err
 	})
 	return q, err
+}
+
+// look is call for a passive declare. RabbitMQ 4 cuts its refusal to 255
+// characters, and closes the socket if that is over 255 bytes, so a name that
+// could make it so is looked for on a socket apart.
+func (l *link) look(ctx context.Context, name string, f func(*channel) error) error {
+	const wording = len("NOT_FOUND - no exchange '' in vhost ''")
+	quoted := name + l.connector.vhost
+	if len(quoted)+wording <= maxShortString || utf8.RuneCountInString(quoted) == len(quoted) {
+		return l.call(ctx, f)
+	}
+	err := l.callApart(ctx, f)
+	if refused(err, amqp091.InternalError) {
+		return &amqp091.Error{Server: true, Code: amqp091.NotFound, Reason: "NOT_FOUND - no queue '" + name + "', or no such exchange"}
+	}
+	return err
 }
 
 func (ch *channel) inspect(queue string) (amqp091.Queue, error) {

@@ -303,6 +303,13 @@ func (s *stream) cancelConsumer(tag string, deliveries <-chan amqp091.Delivery) 
 		return nil
 	}
 	s.flushAcks()
+	if s.src.Subscription.NoAck {
+		// A delivery that crosses the cancel comes back marked as redelivered, which
+		// at most once cannot handle. A round trip lets those under way arrive.
+		if _, err := s.ch.inspect(s.src.Queue); err != nil {
+			return err
+		}
+	}
 	if err := s.ch.Cancel(tag, false); err != nil {
 		return err
 	}

@@ -1,0 +1,110 @@
+package amqp_test
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"testing"
+
+	"github.com/ferrymq/ferry/internal/rabbittest"
+	"github.com/ferrymq/ferry/messaging"
+	"github.com/ferrymq/ferry/transport/amqp"
+)
+
+// checkBadMessages runs on a node whose max_message_size is 64 KiB.
+func checkBadMessages(t *testing.T, v rabbittest.Vhost) {
+	c := connect(t, restrictedURL(t, v, ".*", `^(amq\.default|amq\.topic|absent|q)$`, ".*"))
+	c.declare("q")
+	check(t, v.Node.Eval(nil, `rabbit_auth_backend_internal:set_topic_permissions(%s, %s, <<"amq.topic">>, <<"^open">>, <<".*">>, <<"test">>)`, t.Name(), v.Name))
+	pub, err := c.Publisher(t.Context(), messaging.PublisherConfig{MaxAttempts: 1})
+	check(t, err)
+	bad := []struct {
+		message
+		kind error
+	}{
+		{message{Exchange: "absent"}, messaging.ErrNoRoute},
+		{message{Queue: "absent"}, messaging.ErrNoRoute},
+		{message{Exchange: "amq.fanout"}, messaging.ErrUnauthorized},
+		{message{Exchange: "amq.topic", RoutingKey: "closed"}, messaging.ErrUnauthorized},
+		{message{Queue: "q", UserID: "guest"}, messaging.ErrInvalid},
+		{message{Queue: "q", Body: make([]byte, 65<<10)}, messaging.ErrInvalid},
+	}
+	good := message{Queue: "q", Body: make([]byte, 8<<10)}
+	const rounds = 5
+	var publishers sync.WaitGroup
+	for _, b := range bad {
+		publishers.Go(func() {
+			for range rounds {
+				err := pub.Publish(t.Context(), good, message{Exchange: "amq.topic", RoutingKey: "open"}, b.message, good)
+				batch, ok := errors.AsType[*messaging.BatchError](err)
+				if !ok || len(batch.Unwrap()) != 1 || !errors.Is(batch.Errs[2], b.kind) || errors.Is(err, messaging.ErrUnconfirmed) {
+					t.Errorf("got %v; want only the third to fail, with %q", err, b.kind)
+				}
+			}
+		})
+	}
+	publishers.Wait()
+	info, err := c.Admin().Inspect(t.Context(), "q")
+	check(t, err)
+	equal(t, "the good messages stored, each once", info.Messages, 2*rounds*len(bad))
+}
+
+func TestReturnIsMatchedAmongMessagesWithOneID(t *testing.T) {
+	c := connect(t, newVhost(t).URL())
+	pub, err := c.Publisher(t.Context(), messaging.PublisherConfig{Mandatory: true, Topology: messaging.Topology{
+		Queues:   []messaging.Queue{{Name: "q"}},
+		Bindings: []messaging.Binding{{Exchange: "amq.headers", Queue: "q", Arguments: map[string]any{"routed": true}}},
+	}})
+	check(t, err)
+	msgs := make([]message, 30)
+	for i := range msgs {
+		msgs[i] = message{Exchange: "amq.headers", ID: "same", Native: amqp.Table{"routed": i%3 != 1}}
+	}
+	batch, _ := errors.AsType[*messaging.BatchError](pub.Publish(t.Context(), msgs...))
+	if batch == nil {
+		t.Fatal("no BatchError")
+	}
+	for i, err := range batch.Errs {
+		if i%3 == 1 {
+			refusal(t, err, messaging.ErrNoRoute)
+		} else {
+			check(t, err)
+		}
+	}
+}
+
+func TestNackAmongSlowerAcksIsReported(t *testing.T) {
+	v := newVhost(t)
+	declareRaw(t, rawChannel(t, v.URL()), "full", false, amqp.Table{"x-max-length": int32(0), "x-overflow": "reject-publish"})
+	c := connect(t, v.URL())
+	c.declare("q")
+	pub, err := c.Publisher(t.Context(), messaging.PublisherConfig{MaxAttempts: 1})
+	check(t, err)
+	batch, _ := errors.AsType[*messaging.BatchError](pub.Publish(t.Context(), slices.Repeat([]message{{Queue: "q"}, {Queue: "full"}}, 100)...))
+	if batch == nil {
+		t.Fatal("no BatchError")
+	}
+	for i, err := range batch.Errs {
+		equal(t, fmt.Sprint("message ", i, " is unconfirmed"), errors.Is(err, messaging.ErrUnconfirmed), i%2 == 1)
+	}
+}
+
+func TestOneChannelASocket(t *testing.T) {
+	c := connect(t, newVhost(t).URL()+"?channel_max=1")
+	tp := c.tap(subConfig{Topic: "a", Retry: soon})
+	c.handle(subConfig{Queue: "echo"}, echo)
+	c.publish(message{Topic: "a"})
+	tp.next("", messaging.Requeue)
+	tp.next("", messaging.Drop)
+	c.awaitDeadLetters(tp.Queue(), 1)
+	rpc, err := c.RPC(t.Context(), messaging.RPCConfig{Name: "caller"})
+	check(t, err)
+	_, err = rpc.Call(t.Context(), message{Queue: "echo"})
+	check(t, err)
+
+	consumer, err := c.Consumer(t.Context(), messaging.ConsumerConfig{Name: "named"})
+	check(t, err)
+	_, err = consumer.Subscribe(t.Context(), subConfig{Topology: messaging.Topology{Queues: []messaging.Queue{{}}}}, echo)
+	refusal(t, err, messaging.ErrInvalid, "channel_max")
+}
