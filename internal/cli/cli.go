@@ -65,7 +65,7 @@ func Run(ctx context.Context, args []string, env Env) int {
 
 func (a *app) rootCommand() *cobra.Command {
 	root := group("ferry", "Publish, consume and administer messages on RabbitMQ or a realm server")
-	root.Long = root.Short + ".\n\nThe broker is --url, else FERRY_URL, else the one that \"ferry serve\" starts.\n\n" + exitCodeHelp
+	root.Long = root.Short + ".\n\nThe broker is --url, else FERRY_URL, else the one that \"ferry serve\" starts."
 	root.Example = `  ferry serve &
   ferry publish --queue jobs hello
   ferry subscribe --queue jobs --count 1
@@ -90,33 +90,42 @@ func (a *app) rootCommand() *cobra.Command {
 		cmd.PersistentFlags().Var(&a.broker.connectTimeout, "connect-timeout", "how long to keep trying to connect (default 5s)")
 		root.AddCommand(cmd)
 	}
-	root.AddCommand(a.serveCommand(), a.realmCommand(), a.versionCommand())
+	root.AddCommand(a.serveCommand(), a.realmCommand(), a.versionCommand(),
+		&cobra.Command{Use: "exit-codes", Short: "What each exit code means", Long: exitCodeHelp})
+	root.InitDefaultCompletionCmd()
+	if completion, _, err := root.Find([]string{"completion"}); err == nil {
+		requireSubcommand(completion)
+	}
 	return root
 }
 
-// group returns a command that only holds others. Left to itself, cobra
-// answers a misspelled subcommand with help and success.
+// group returns a command that only holds others.
 func group(use, short string, commands ...*cobra.Command) *cobra.Command {
-	cmd := &cobra.Command{
-		Use: use, Short: short, SuggestionsMinimumDistance: 2,
-		FParseErrWhitelist: cobra.FParseErrWhitelist{UnknownFlags: true}, // they are the misspelled command's
-		Args: func(cmd *cobra.Command, args []string) error {
-			if len(args) == 0 {
-				return nil
-			}
-			if near := cmd.SuggestionsFor(args[0]); len(near) > 0 {
-				return fmt.Errorf("unknown command %q; did you mean %s?", args[0], strings.Join(near, " or "))
-			}
-			return fmt.Errorf("unknown command %q", args[0])
-		},
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			cmd.SetOut(cmd.ErrOrStderr())
-			_ = cmd.Help() // it has no error to give
-			return withCode(ExitUsage, errReported)
-		},
-	}
+	cmd := &cobra.Command{Use: use, Short: short}
 	cmd.AddCommand(commands...)
+	requireSubcommand(cmd)
 	return cmd
+}
+
+// requireSubcommand keeps cobra from answering a missing or misspelled
+// subcommand with help and success.
+func requireSubcommand(cmd *cobra.Command) {
+	cmd.SuggestionsMinimumDistance = 2
+	cmd.FParseErrWhitelist.UnknownFlags = true // they are the misspelled command's
+	cmd.Args = func(cmd *cobra.Command, args []string) error {
+		if len(args) == 0 {
+			return nil
+		}
+		if near := cmd.SuggestionsFor(args[0]); len(near) > 0 {
+			return fmt.Errorf("unknown command %q; did you mean %s?", args[0], strings.Join(near, " or "))
+		}
+		return fmt.Errorf("unknown command %q", args[0])
+	}
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		cmd.SetOut(cmd.ErrOrStderr())
+		_ = cmd.Help() // it has no error to give
+		return withCode(ExitUsage, errReported)
+	}
 }
 
 // explainSlowDrain says what is going on if the command outlasts ctx by long.

@@ -115,6 +115,8 @@ func TestMistakes(t *testing.T) {
 		"publsh --queue jobs hi":               "did you mean publish?",
 		"send --queue jobs hi":                 "did you mean publish?",
 		"dlq replya jobs":                      "did you mean replay?",
+		"completion bsh":                       "did you mean bash",
+		"publish -q a -5":                      "put -- before it",
 		"publish hi":                           "exactly one of --queue, --topic and --exchange",
 		"publish jobs hi":                      "--queue or --topic before an address",
 		"publish -q a -t b hi":                 "exactly one of",
@@ -183,6 +185,7 @@ func TestRefusedCredentials(t *testing.T) {
 }
 
 func TestSecretsAreNeverRepeated(t *testing.T) {
+	shared, _ := onMemory(t)
 	address := deadAddress(t)
 	for _, url := range []string{"amqp://me:s3cret@" + address, "realm://s3cret@" + address + "/r?key=s3cret", "realm://" + address + "?key=s3cret"} {
 		for _, args := range [][]string{
@@ -190,6 +193,7 @@ func TestSecretsAreNeverRepeated(t *testing.T) {
 			{"inspect", "jobs", "--connect-timeout", "20ms"},
 			{url}, {"dlq", url}, {"subscribe", url}, {"publish", url, "hi"}, {"publish", "-url=" + url},
 			{"subscribe", "--count", "--url=" + url}, {"serve", "--listen", url}, {"realm", "requests", url},
+			{"inspect", url, "--url", shared.url},
 		} {
 			j := newShell(t, url).start(args...)
 			<-j.done
@@ -202,7 +206,7 @@ func TestSecretsAreNeverRepeated(t *testing.T) {
 
 func TestHelpAndCompletion(t *testing.T) {
 	sh := newShell(t, "")
-	help := sh.ok("--help")
+	help := sh.ok("help", "exit-codes")
 	for _, code := range []int{ExitFailure, ExitUsage, ExitUnavailable, ExitUnauthorized, ExitNotFound, ExitUnconfirmed, ExitRemote, ExitInterrupted, ExitClosedPipe} {
 		if !strings.Contains(help, "\n  "+strconv.Itoa(code)+" ") {
 			t.Errorf("help leaves out exit code %d", code)

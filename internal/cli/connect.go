@@ -96,9 +96,13 @@ func schemeOf(url string) string {
 }
 
 func (a *app) transportConfig() (transport.Config, error) {
+	url := cmp.Or(a.givenURL(), defaultURL)
 	tlsConfig, err := a.broker.tlsConfig()
+	if scheme := schemeOf(url); tlsConfig != nil && (scheme == "amqp" || scheme == "realm") {
+		err = usagef("%s:// is not encrypted, so it takes no --tls flags; use %[1]ss://", scheme)
+	}
 	return transport.Config{
-		URL: cmp.Or(a.givenURL(), defaultURL), Name: "ferry command",
+		URL: url, Name: "ferry command",
 		TLS: tlsConfig, ConnectTimeout: cmp.Or(time.Duration(a.broker.connectTimeout), defaultConnectTimeout),
 	}, err
 }

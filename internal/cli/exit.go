@@ -137,14 +137,25 @@ var plainWords = strings.NewReplacer(
 	"\n", "; ", // errors.Join
 )
 
-// urlSecrets matches the credentials and parameters of a URL. The drivers'
-// errors hold none, but cobra's repeat an argument that is out of place.
-var urlSecrets = regexp.MustCompile(`(?i)((?:amqp|realm)s?:/+)(?:[^"]*@)?([^\s"?]*)(?:\?[^\s"]*)?`)
+// The drivers' errors hold no secret, but a URL that is typed in the wrong
+// place comes back as a bad argument, or in quotes as a name.
+const (
+	urlScheme = `(?i:amqps?|realms?):/+`
+	urlRest   = `(?:[^"]*@)?([^\s"?]*)(?:\?[^\s"]*)?` // it captures the host and path
+)
+
+var (
+	anyURL    = regexp.MustCompile(`(` + urlScheme + `)` + urlRest)
+	quotedURL = regexp.MustCompile(`("` + urlScheme + `)` + urlRest)
+)
 
 func describe(err error) string {
-	text := plainWords.Replace(err.Error())
-	if _, ok := errors.AsType[usageError](err); ok {
-		return urlSecrets.ReplaceAllString(text, "$1$2")
+	if remote, ok := errors.AsType[*messaging.RemoteError](err); ok {
+		return fmt.Sprintf("the handler failed with code %q: %s", remote.Code, remote.Message)
 	}
-	return text
+	urls := quotedURL
+	if _, ok := errors.AsType[usageError](err); ok {
+		urls = anyURL
+	}
+	return urls.ReplaceAllString(plainWords.Replace(err.Error()), "$1$2")
 }

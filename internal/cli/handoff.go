@@ -16,9 +16,9 @@ const readerPatience = 500 * time.Millisecond
 // before it counts as written. A reader that falls behind gets the pipe's
 // buffer, as from any program, until it catches up.
 type handoff struct {
-	out      io.Writer
-	pipe     pipe // nil unless out is one that can be watched
-	patience time.Duration
+	out    io.Writer
+	pipe   pipe // nil unless out is one that can be watched
+	behind bool // the reader has outlasted readerPatience
 }
 
 // A pipe is the writing end of one.
@@ -30,17 +30,17 @@ type pipe interface {
 }
 
 func newHandoff(out io.Writer) *handoff {
-	return &handoff{out: out, pipe: watchPipe(out), patience: readerPatience}
+	return &handoff{out: out, pipe: watchPipe(out)}
 }
 
 func (h *handoff) write(message []byte) error {
-	keepsUp := h.pipe != nil && !h.pipe.unread()
-	if _, err := h.out.Write(message); err != nil || !keepsUp {
+	h.behind = h.behind && h.pipe.unread()
+	if _, err := h.out.Write(message); err != nil || h.pipe == nil || h.behind {
 		return err
 	}
 	for start := time.Now(); h.pipe.unread(); {
 		waited := time.Since(start)
-		if waited > h.patience {
+		if h.behind = waited > readerPatience; h.behind {
 			break
 		}
 		// A reader that is running takes microseconds, and a sleep takes longer.

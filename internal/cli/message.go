@@ -5,11 +5,13 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"os"
 	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
 	"github.com/ferrymq/ferry/internal/validate"
 	"github.com/ferrymq/ferry/messaging"
@@ -41,6 +43,12 @@ func (f *messageFlags) register(cmd *cobra.Command) {
 	flags.StringVar(&f.name, "name", "", "the sender's `NAME`, which subscribe --from selects")
 	allowEmpty(cmd, "routing-key")
 	completeFiles(cmd, "file")
+	cmd.SetFlagErrorFunc(func(_ *cobra.Command, err error) error {
+		if unknown, ok := errors.AsType[*pflag.NotExistError](err); ok && unknown.GetSpecifiedShortnames() != "" {
+			return fmt.Errorf("%w; if that is the body, put -- before it", err)
+		}
+		return err
+	})
 	cmd.Args = func(_ *cobra.Command, args []string) error {
 		switch {
 		case len(args) > 1:
@@ -116,6 +124,9 @@ func (a *app) readAll(ctx context.Context, file, content string) ([]byte, error)
 	body, err := io.ReadAll(io.LimitReader(input, messaging.MaxBodySize+1))
 	if len(body) > messaging.MaxBodySize {
 		err = errTooLarge
+	}
+	if failure, ok := errors.AsType[*fs.PathError](err); ok {
+		err = withCode(ExitUsage, failure.Err)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("read %s: %w", what, err)

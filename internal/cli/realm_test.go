@@ -80,6 +80,8 @@ func TestTLS(t *testing.T) {
 	}
 	sh.ok("publish", "-q", "jobs", "--tls-ca", cert, "hi")
 	sh.start("inspect", "jobs").exits(ExitUnavailable).says("--tls-ca")
+	sh.start("realm", "ask", "--client-id", "me").exits(ExitUnavailable).says("--tls-ca")
+	sh.start("inspect", "jobs", "--tls-ca", cert, "--url", strings.Replace(sh.url, "realms", "realm", 1)).exits(ExitUsage).says("--tls flags")
 	sh.start("inspect", "jobs", "--tls-ca", key).exits(ExitUsage).says("no certificate")
 }
 

@@ -125,6 +125,11 @@ func (a *app) serve(ctx context.Context, f serveFlags) error {
 	if err != nil {
 		return err
 	}
+	if config.InMemory {
+		config.Logger.Warn("storing nothing: all messages are lost when the server stops")
+	} else {
+		config.Logger.Info("store open", zap.String("dir", config.DataDir))
+	}
 	served := make(chan error, 1)
 	go func() { served <- s.Serve(listener) }()
 

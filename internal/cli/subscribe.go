@@ -89,7 +89,7 @@ func (a *app) subscribe(ctx context.Context, f subscribeFlags) error {
 	}
 	f.config.Prefetch = min(cmp.Or(int(f.count), subscribePrefetch), subscribePrefetch)
 	return a.withBroker(ctx, func(s session) error {
-		p := &printer{app: a, flags: f, output: newHandoff(a.Stdout), subscribed: make(chan struct{}), finished: make(chan error, 1)}
+		p := &printer{app: a, flags: f, output: newHandoff(a.Stdout), subscribed: make(chan struct{}), stopped: make(chan struct{})}
 		if err := p.start(ctx, s); err != nil {
 			return err
 		}
@@ -117,8 +117,8 @@ type printer struct {
 
 	subscription messaging.Subscription
 	subscribed   chan struct{} // closed once subscription is set
-	finished     chan error    // gets the handler's reason to stop
-	stopped      bool          // the handler's own
+	stopped      chan struct{} // closed once the handler has closed it
+	failure      error         // why it did, unless the count is reached
 
 	written  atomic.Int64
 	activity atomic.Int64 // odd while a message is being written
@@ -151,14 +151,11 @@ func (p *printer) start(ctx context.Context, s session) error {
 
 func (p *printer) handle(ctx context.Context, d *messaging.Delivery) (messaging.ConsumerStatus, error) {
 	<-p.subscribed
-	if p.stopped {
-		return handBack()
-	}
 	p.activity.Add(1)
 	defer p.activity.Add(1)
 	if err := p.output.write(p.render(d)); err != nil {
 		p.stop(ctx, outputError(err))
-		return handBack()
+		return messaging.Requeue, messaging.ErrClosed // while closing, that uses up no attempt
 	}
 	if p.flags.replies && d.ReplyTo != "" {
 		if err := d.Reply(ctx, messaging.Message{Body: []byte(p.flags.reply)}); err != nil {
@@ -171,14 +168,11 @@ func (p *printer) handle(ctx context.Context, d *messaging.Delivery) (messaging.
 	return messaging.Ack, nil
 }
 
-// handBack is how the handler of a closing subscription declines a message
-// without using up an attempt.
-func handBack() (messaging.ConsumerStatus, error) { return messaging.Requeue, messaging.ErrClosed }
-
+// stop makes the message in hand the last.
 func (p *printer) stop(handlerCtx context.Context, why error) {
-	p.stopped = true
-	p.finished <- why
 	_ = p.subscription.Close(handlerCtx) // from its own handler it only starts the drain
+	p.failure = why
+	close(p.stopped)
 }
 
 func (p *printer) render(d *messaging.Delivery) []byte {
@@ -199,8 +193,8 @@ func (p *printer) wait(ctx context.Context, s session) error {
 	defer cancel()
 	closeErr := p.subscription.Close(closing)
 	select {
-	case err := <-p.finished:
-		return cmp.Or(err, closeErr)
+	case <-p.stopped:
+		return cmp.Or(p.failure, closeErr)
 	default:
 	}
 	if err := cmp.Or(p.subscription.Err(), closeErr); err != nil || p.flags.count == 0 {
@@ -226,6 +220,8 @@ func (p *printer) awaitEnd(ctx context.Context, s session) (idle bool) {
 		case <-ctx.Done():
 			return false
 		case <-p.subscription.Done():
+			return false
+		case <-p.stopped:
 			return false
 		case <-look:
 		}
