@@ -63,7 +63,8 @@ type SubscriptionConfig struct {
 	// AckTimeout, counted from the handler's start, cancels its context and
 	// fails the attempt. Zero is no limit.
 	AckTimeout time.Duration
-	// NoAck handles each message at most once: a failure is not retried.
+	// NoAck handles each message at most once: a failure is not retried, and
+	// setting Retry too gives an EventWarning.
 	NoAck bool
 	// Once ends the subscription, with an Err, when the link drops.
 	Once bool

@@ -23,7 +23,7 @@ const (
 	EventRestoreFailed                           // a name, topology or watch is not back yet
 	EventHandlerFailed                           // an error, a panic or an AckTimeout
 	EventDeadLettered                            // a message was dropped or used up its attempts
-	EventWarning                                 // trouble that the transport is working around
+	EventWarning                                 // trouble that is being worked around, or a setting with no effect
 )
 
 // String returns the kind in words, as the log has it.

@@ -49,6 +49,9 @@ func (co *consumer) Subscribe(ctx context.Context, cfg messaging.SubscriptionCon
 			return err
 		}
 		s, err = co.subscribe(ctx, src, h)
+		if err == nil && cfg.NoAck && cfg.Retry != (messaging.RetryPolicy{}) {
+			s.report(messaging.EventWarning, "", errors.New("NoAck never retries, so Retry has no effect"))
+		}
 		return err
 	})
 	if err != nil {
