@@ -6,6 +6,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/ferrymq/ferry/messaging"
 	"github.com/ferrymq/ferry/transport/realm/server"
@@ -14,7 +15,10 @@ import (
 // The benchmarks run a server with storage and fsync on in this process, so
 // their allocations are the client's and the server's together.
 
-const benchBodySize = 256
+const (
+	benchBodySize = 256
+	benchMaxLead  = 50_000 // messages
+)
 
 // BenchmarkEndToEnd times messages from the first publish to the last handler.
 func BenchmarkEndToEnd(b *testing.B) {
@@ -37,7 +41,7 @@ func BenchmarkEndToEnd(b *testing.B) {
 				sub.Queue, sub.Topic, sub.NoAck = "", "bench", true
 				m.Queue, m.Topic = "", "bench"
 			}
-			var handled atomic.Int64
+			var published, handled atomic.Int64
 			done := make(chan struct{})
 			open(b, n.url()).subscribe("", sub, func(context.Context, *messaging.Delivery) (messaging.ConsumerStatus, error) {
 				if handled.Add(1) == int64(b.N) {
@@ -47,7 +51,13 @@ func BenchmarkEndToEnd(b *testing.B) {
 			})
 			publisher := open(b, n.url()).publisher(messaging.PublisherConfig{NoConfirm: load.fast})
 			batch := slices.Repeat([]messaging.Message{m}, load.batch)
-			share(b, load.publishers, load.batch, func(count int) error { return publisher.Publish(b.Context(), batch[:count]...) })
+			share(b, load.publishers, load.batch, func(count int) error {
+				// Nothing holds an unconfirmed publisher back, and a queue in memory is bounded.
+				for ahead := published.Add(int64(count)); load.fast && ahead-handled.Load() > benchMaxLead; {
+					time.Sleep(time.Millisecond)
+				}
+				return publisher.Publish(b.Context(), batch[:count]...)
+			})
 			receive(b, done)
 			b.ReportMetric(float64(b.N)/b.Elapsed().Seconds(), "msg/s")
 		})

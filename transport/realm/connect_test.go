@@ -1,10 +1,12 @@
 package realm_test
 
 import (
+	"bytes"
 	"context"
 	"crypto/tls"
 	"crypto/x509"
 	"errors"
+	"fmt"
 	"net/http"
 	"net/http/httptest"
 	"os/exec"
@@ -74,6 +76,12 @@ func TestTLS(t *testing.T) {
 	refusedAtOnce(t, transport.Config{URL: "realms://" + secure.addr}, messaging.ErrUnauthorized, "Config.TLS")
 	refusedAtOnce(t, transport.Config{URL: secure.url()}, messaging.ErrInvalid, "use realms://")
 	refusedAtOnce(t, transport.Config{URL: "realms://" + serve(t, server.Config{}).addr, TLS: trusting}, messaging.ErrInvalid, "use realm://")
+
+	strict := serve(t, server.Config{TLS: &tls.Config{Certificates: issuer.TLS.Certificates, ClientAuth: tls.RequireAnyClientCert}})
+	cfg := transport.Config{URL: "realms://" + strict.addr, TLS: trusting, OnEvent: func(messaging.Event) {}}
+	wantErr(t, errOf(cfg.Open(t.Context())), messaging.ErrUnauthorized)
+	trusting.Certificates = issuer.TLS.Certificates
+	openWith(t, cfg)
 }
 
 func mockURL(t *testing.T, h http.HandlerFunc) string {
@@ -99,6 +107,21 @@ func TestStockServerGetsNothingAndOpenSaysWhatToDo(t *testing.T) {
 		refusedAtOnce(t, transport.Config{URL: url}, messaging.ErrUnsupported, "add compat=tyo")
 		if message := receive(t, heard); len(message) > 0 {
 			t.Errorf("the server got %q", message)
+		}
+	}
+}
+
+func TestCompatClientAndExtensionClientExchangeJSON(t *testing.T) {
+	t.Parallel()
+	n := serve(t, server.Config{})
+	clients := []*client{open(t, n.url()), open(t, n.url()+"?compat=tyo")}
+	for i, from := range clients {
+		topic := fmt.Sprint("t", i)
+		got := clients[1-i].collect("reader of "+topic, messaging.SubscriptionConfig{Topic: topic})
+		m := messaging.Message{Topic: topic, Body: []byte(`{"n":1}`), ContentType: "application/json"}
+		check(t, from.publisher(messaging.PublisherConfig{Name: "writer"}).Publish(t.Context(), m))
+		if d := receive(t, got); !bytes.Equal(d.Body, m.Body) || d.From != "writer" {
+			t.Errorf("client %d got %+v", 1-i, d)
 		}
 	}
 }
@@ -133,6 +156,9 @@ func TestAdmission(t *testing.T) {
 	open(t, n.urlAs("acme%2FSECRET"))
 	open(t, n.urlAs("acme%2FSECRET")+"/acme/")
 	open(t, n.url()+"/acme?role=consumer&key=a+SECRET=")
+	if err := open(t, n.urlAs("acme%2FSECRET")+"?role=consumer").awaitEvent(messaging.EventWarning).Err; !strings.Contains(err.Error(), "no effect") {
+		t.Errorf("a role beside a token gives the warning %v", err)
+	}
 	for _, url := range []string{
 		n.url(), n.urlAs("SECRET"), n.urlAs("acme%2FSECRET") + "/other", n.url() + "/acme?role=consumer&key=SECRET",
 		n.url() + "/acme?role=manager&key=a+SECRET=", n.url() + "/other?role=consumer&key=a+SECRET=",

@@ -119,6 +119,9 @@ func (c *connector) Connect(ctx context.Context, l driver.LinkListener) (driver.
 		conn.Drop(err)
 		return nil, err
 	}
+	if token != "" && e.Role != "" && e.Role != welcome.Role {
+		l.Warn(fmt.Errorf("the URL's role=%s has no effect: the token sets the role, which is %q", e.Role, welcome.Role))
+	}
 	return startLink(conn, welcome, l), nil
 }
 

@@ -109,7 +109,7 @@ var operations = []struct {
 	{"declare", everyone, "", func(ctx context.Context, l bareLink, q, _ string) error {
 		return errOf(l.Declare(ctx, queues(q)))
 	}},
-	{"declare a forwarding queue", producers, "", func(ctx context.Context, l bareLink, q, _ string) error {
+	{"declare a forwarding queue", "both manager admin", "", func(ctx context.Context, l bareLink, q, _ string) error {
 		args := map[string]any{"x-dead-letter-exchange": "", "x-dead-letter-routing-key": q}
 		return errOf(l.Declare(ctx, messaging.Topology{Queues: []messaging.Queue{{Name: q + ".new", Arguments: args}}}))
 	}},

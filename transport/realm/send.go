@@ -83,19 +83,9 @@ func (l *link) sendPart(ctx context.Context, b *driver.Batch, start int, confirm
 		l.enrol(p.call)
 		id = p.call.id
 	}
-	l.conn.SendEncoded(func(dst []byte) []byte {
-		frame := len(dst)
-		dst = ext.BeginPublish(dst, id, b.Mandatory)
-		for ; p.end < min(start+ext.MaxRecords, len(b.Messages)); p.end++ {
-			m := &b.Messages[p.end]
-			if len(m.Body) > l.welcome.MaxBodySize || len(dst)-frame >= ext.BatchSize {
-				break
-			}
-			dst = ext.AppendRecord(dst, m, b.From)
-		}
-		l.untaken += len(dst) - frame
-		return ext.End(dst, frame)
-	})
+	count, size := l.conn.Publish(id, b, start, l.welcome.MaxBodySize)
+	p.end += count
+	l.untaken += size
 	return p, nil
 }
 

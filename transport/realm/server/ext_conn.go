@@ -28,8 +28,8 @@ const (
 	extWindow = 1 << 20
 	// Past any of these, a client's next request waits unread.
 	extBacklog       = 1 << 20 // bytes of answers that it has not read
-	extMaxUnanswered = 1 << 14
-	extMaxScans      = 4 // of dead letters
+	extMaxUnanswered = 1 << 17 // requests and records
+	extMaxScans      = 4       // of dead letters
 )
 
 // An extClient is a client of the extension. It carries out the client's

@@ -33,7 +33,7 @@ func (c *extClient) publish(f ext.Frame) error {
 	if err != nil {
 		return err
 	}
-	if err := c.beginAnswer(); err != nil {
+	if err := c.owe(int64(1 + len(records) + len(refused))); err != nil {
 		return err
 	}
 	c.session.Publish(c.conn.Context(), broker.Batch{Records: records, Mandatory: mandatory}, c.confirmation(f.ID, len(records), refused))
@@ -86,6 +86,7 @@ func (c *extClient) checkRoute(to record.Route) error {
 // all but those refused already.
 func (c *extClient) confirmation(id uint64, passed int, refused ext.Refusals) func(error) {
 	return func(err error) {
+		defer c.unanswered.Release(int64(1 + passed + len(refused)))
 		all := withBrokerRefusals(refused, passed, err)
 		c.grant.realm.produced.Add(uint64(passed + len(refused) - len(all)))
 		switch {
@@ -93,13 +94,11 @@ func (c *extClient) confirmation(id uint64, passed int, refused ext.Refusals) fu
 			if i := slices.IndexFunc(all, func(r ext.Refusal) bool { return !errors.Is(&r.Err, messaging.ErrNoRoute) }); i >= 0 && c.live() == nil {
 				c.Warn(fmt.Errorf("a message that was sent without confirmation may be lost: %w", &all[i].Err))
 			}
-			c.unanswered.Release(1)
-		case errors.Is(err, driver.ErrLinkDown):
-			c.unanswered.Release(1)
+		case errors.Is(err, driver.ErrLinkDown): // the link's end will tell the client
 		case len(all) > 0:
-			c.answer(ext.TypeRefused, id, new(all))
+			c.conn.Send(ext.TypeRefused, id, new(all))
 		default:
-			c.answer(ext.TypeResult, id, nil)
+			c.conn.Send(ext.TypeResult, id, nil)
 		}
 	}
 }

@@ -63,7 +63,7 @@ func (c *extClient) handle(f ext.Frame) error {
 	if !known || f.ID == 0 && f.Type != ext.TypeRelease || c.handles[f.ID] != nil {
 		return f.Unexpected()
 	}
-	if err := c.beginAnswer(); err != nil {
+	if err := c.owe(1); err != nil {
 		return err
 	}
 	if !op.scans {
@@ -78,18 +78,13 @@ func (c *extClient) handle(f ext.Frame) error {
 	return nil
 }
 
-// beginAnswer waits until the client may be owed one more answer.
-func (c *extClient) beginAnswer() error {
+// owe waits until the client may be owed an answer about count more requests or
+// records. Release them from c.unanswered once it is sent.
+func (c *extClient) owe(count int64) error {
 	if err := c.conn.WaitForRoom(); err != nil {
 		return err
 	}
-	return c.unanswered.Acquire(c.conn.Context(), 1)
-}
-
-// answer pays what beginAnswer owed.
-func (c *extClient) answer(t ext.Type, id uint64, body ext.Body) {
-	c.conn.Send(t, id, body)
-	c.unanswered.Release(1)
+	return c.unanswered.Acquire(c.conn.Context(), count)
 }
 
 func (c *extClient) perform(f ext.Frame, op extOperation) {
@@ -98,14 +93,12 @@ func (c *extClient) perform(f ext.Frame, op extOperation) {
 	switch {
 	case errors.Is(err, ext.ErrProtocol):
 		c.conn.Close(err)
-		c.unanswered.Release(1)
-	case id == 0, errors.Is(err, driver.ErrLinkDown):
-		// The end of the link will tell the client to try again on the next.
-		c.unanswered.Release(1)
+	case id == 0: // it asked for no answer
+	case errors.Is(err, driver.ErrLinkDown): // the link's end will tell the client to try again
 	case err != nil:
-		c.answer(ext.TypeFailure, id, ext.NewError(err))
+		c.conn.Send(ext.TypeFailure, id, ext.NewError(err))
 	case op.after == nil:
-		c.answer(ext.TypeResult, id, result)
+		c.conn.Send(ext.TypeResult, id, result)
 	default:
 		op.after(c.grant.realm.broker, func(err error) {
 			// The change holds, and is written when the disk allows. Failing it
@@ -113,9 +106,12 @@ func (c *extClient) perform(f ext.Frame, op extOperation) {
 			if err != nil {
 				c.Warn(fmt.Errorf("%w: a change is made but not yet on disk: %w", messaging.ErrBlocked, err))
 			}
-			c.answer(ext.TypeResult, id, result)
+			c.conn.Send(ext.TypeResult, id, result)
+			c.unanswered.Release(1)
 		})
+		return
 	}
+	c.unanswered.Release(1)
 }
 
 // live returns nil if the session has had every frame so far.

@@ -15,17 +15,19 @@ import (
 
 // permit refuses an action unless the client has one of the rights in need.
 func (c *extClient) permit(need rights, action string) error {
-	if c.grant.may(need) {
+	switch {
+	case c.grant.may(need):
 		return nil
+	case need == mayProduce:
+		return c.forbid(action, "producer or both")
+	case need == mayConsume:
+		return c.forbid(action, "consumer or both")
 	}
+	return c.forbid(action, "manager or admin")
+}
+
+func (c *extClient) forbid(action, roles string) error {
 	c.server.refused(reasonRole)
-	roles := "manager or admin"
-	switch need {
-	case mayProduce:
-		roles = "producer or both"
-	case mayConsume:
-		roles = "consumer or both"
-	}
 	return fmt.Errorf("%w: the role %s may not %s; connect as %s", messaging.ErrUnauthorized, c.grant.role, action, roles)
 }
 
@@ -55,11 +57,13 @@ func (c *extClient) permitClaim(role messaging.Role) error {
 	return c.permit(mayConsume, "take a consumer's name")
 }
 
-// permitDeclare guards forwarding, by which a consumer could publish.
+// permitDeclare guards forwarding, by which a consumer could publish, and a
+// producer could divert a queue's messages to its own reply queue.
 func (c *extClient) permitDeclare(queues ext.Queues) error {
 	for _, q := range queues {
-		if _, forwards := q.Arguments["x-dead-letter-exchange"]; forwards && !q.Passive {
-			return c.permit(mayProduce, "declare a queue that forwards its dead letters")
+		_, forwards := q.Arguments["x-dead-letter-exchange"]
+		if forwards && !q.Passive && (!c.grant.may(mayProduce) || !c.grant.may(mayConsume)) {
+			return c.forbid("declare a queue that forwards its dead letters", "both")
 		}
 	}
 	return nil

@@ -59,6 +59,9 @@ func explain(err error, resp *http.Response) error {
 	if cause, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
 		return fmt.Errorf("%w: %w; set Config.TLS to trust the server's certificate", messaging.ErrUnauthorized, cause)
 	}
+	if alert, ok := errors.AsType[*net.OpError](err); ok && alert.Op == "remote error" && strings.Contains(alert.Error(), "certificate") {
+		return fmt.Errorf("%w: %w; give Config.TLS a client certificate that the server trusts", messaging.ErrUnauthorized, alert)
+	}
 	if errors.Is(err, http.ErrSchemeMismatch) {
 		return fmt.Errorf("%w: the server does not use TLS; use realm://", messaging.ErrInvalid)
 	}

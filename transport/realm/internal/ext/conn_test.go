@@ -173,3 +173,36 @@ func TestCloseGivesItsReasonAndDoesNotWaitForEver(t *testing.T) {
 		}
 	})
 }
+
+func TestOnlyUnansweredPublishesShareFrames(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		x, y := pipe()
+		c := start(t, x, Options{})
+		c.Send(TypePing, 0, nil)
+		synctest.Wait() // the writer is busy with that
+		one, window := &driver.Batch{Messages: []driver.Outbound{{Message: messaging.Message{Topic: "t"}}}}, 0
+		for _, id := range slices.Concat([]uint64{0, 0, 1, 2}, make([]uint64, MaxRecords+1)) {
+			_, size := c.Publish(id, one, 0, 0)
+			window += size
+		}
+		c.Settle(7, driver.Settlement{Tag: 1})
+		_, size := c.Publish(0, one, 0, 0)
+		window += size
+
+		<-y.in
+		var got [][2]int // the ID and the records of each Publish
+		for rest := <-y.in; len(rest) > 0; {
+			f, err := Split(rest, MaxFrameSize)
+			if rest = rest[f.Size:]; f.Type == TypePublish {
+				got, window = append(got, [2]int{int(f.ID)}), window-f.Size
+				_, err = f.Records(func([]byte) { got[len(got)-1][1]++ })
+			}
+			if err != nil || f.Size == 0 {
+				t.Fatalf("got %+v, %v", f, err)
+			}
+		}
+		if want := [][2]int{{0, 2}, {1, 1}, {2, 1}, {0, MaxRecords}, {0, 1}, {0, 1}}; !slices.Equal(got, want) || window != 0 {
+			t.Errorf("got %v, want %v; the window is out by %d", got, want, window)
+		}
+	})
+}

@@ -41,7 +41,7 @@ func (e *Error) Error() string { return Printable(e.Text) }
 // Is reports whether target is among the error's kinds.
 func (e *Error) Is(target error) bool {
 	for i, kind := range kinds {
-		if target == kind { //nolint:errorlint // errors.Is does the unwrapping
+		if target == kind {
 			return e.Kinds&(1<<i) != 0
 		}
 	}

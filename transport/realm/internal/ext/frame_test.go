@@ -100,7 +100,7 @@ func TestLayoutIsStable(t *testing.T) {
 
 func TestSplit(t *testing.T) {
 	b := samplePublish()
-	for size := range len(b) {
+	for size := range b {
 		if f, err := Split(b[:size], MaxFrameSize); f.Size != 0 || err != nil {
 			t.Errorf("the first %d bytes give %+v, %v", size, f, err)
 		}

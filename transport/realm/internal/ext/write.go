@@ -23,6 +23,13 @@ type outbox struct {
 	// A run of acknowledgements that may yet grow.
 	acks      Settle
 	ackStream uint64
+
+	// The last Publish frame, which may yet grow if it asked for no answer and
+	// nothing follows it in buf.
+	publish struct {
+		start, end, records int
+		mandatory           bool
+	}
 }
 
 func (o *outbox) buffer() *Buffer {
@@ -46,7 +53,7 @@ func (o *outbox) sealed() *Buffer {
 func (c *Conn) WriteNow(t Type, body Body) error { return c.write(Append(nil, t, 0, body)) }
 
 // Send queues a frame without blocking. Frames leave in the order of the calls
-// to Send, SendEncoded and Settle. Once Err is set they are dropped.
+// to Send and its like. Once Err is set they are dropped.
 func (c *Conn) Send(t Type, id uint64, body Body) {
 	c.SendEncoded(func(dst []byte) []byte { return Append(dst, t, id, body) })
 }
@@ -54,12 +61,41 @@ func (c *Conn) Send(t Type, id uint64, body Body) {
 // SendEncoded is Send for the frames that encode appends, under a lock.
 func (c *Conn) SendEncoded(encode func(dst []byte) []byte) {
 	c.out.mu.Lock()
-	b := c.out.sealed()
-	if encoded := encode(b.B); c.Err() == nil {
-		b.B = encoded
+	if c.Err() == nil {
+		b := c.out.sealed()
+		b.B = encode(b.B)
 	}
 	c.out.mu.Unlock()
 	c.Wake()
+}
+
+// Publish is Send for the message of b at start, and as many more as fit the
+// frame and maxBody. It returns how many it took, and the bytes that they add
+// to the window. With ID 0 they may join the frame before, so that the server
+// routes a flood of single messages in batches.
+func (c *Conn) Publish(id uint64, b *driver.Batch, start, maxBody int) (count, size int) {
+	o, msgs := &c.out, b.Messages[start:]
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	buf, frame := o.sealed(), &o.publish
+	dst, before := buf.B, len(buf.B)
+	full := func() bool { return frame.records == MaxRecords || len(dst)-frame.start >= BatchSize }
+	if id != 0 || frame.end == 0 || frame.end != before || frame.mandatory != b.Mandatory || full() {
+		frame.start, frame.records, frame.mandatory = before, 0, b.Mandatory
+		dst = BeginPublish(dst, id, b.Mandatory)
+		c.Wake()
+	}
+	for count < len(msgs) && (count == 0 || len(msgs[count].Body) <= maxBody && !full()) {
+		dst = AppendRecord(dst, &msgs[count], b.From)
+		count++
+		frame.records++
+	}
+	if frame.end = 0; c.Err() == nil {
+		if buf.B = End(dst, frame.start); id == 0 {
+			frame.end = len(dst)
+		}
+	}
+	return count, len(dst) - before
 }
 
 // Settle is Send for a settlement. Acknowledgements of consecutive tags share
@@ -148,7 +184,7 @@ func (c *Conn) take() *Buffer {
 		close(o.room)
 	}
 	b := o.sealed()
-	o.buf, o.room = nil, nil
+	o.buf, o.room, o.publish.end = nil, nil, 0
 	return b
 }
 
