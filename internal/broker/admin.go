@@ -30,7 +30,8 @@ func (s *Session) Get(name string) (Delivery, *Stream, error) {
 	defer s.b.unlock()
 	q.renew()
 	q.wake()
-	for q.dropFront() { //nolint:revive // the condition does the work
+	for q.dropFront() {
+		// Each call discards one that has expired.
 	}
 	if q.failure != nil {
 		return Delivery{}, nil, q.failure

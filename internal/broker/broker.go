@@ -155,7 +155,7 @@ func (b *Broker) updateBlocked() {
 }
 
 // SetMetadata keeps a value for the Broker's owner, in the Store if there is
-// one. An empty value deletes the key.
+// one. An empty value deletes the key. A key has at most 16 KiB.
 func (b *Broker) SetMetadata(key, value string) {
 	b.mu.Lock()
 	defer b.unlock()

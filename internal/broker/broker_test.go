@@ -168,7 +168,7 @@ func TestATokenEvictsItsGhost(t *testing.T) {
 		r.is(err, messaging.ErrNameTaken)
 
 		again := rig{r.T, r.b.Connect("token", nil)}
-		r.is(r.Session.Err(), ErrReplaced)
+		r.is(r.Err(), ErrReplaced)
 		r.is(r.send(toQ, "b"), driver.ErrLinkDown)
 		_, err = again.Claim(messaging.RoleConsumer, "me")
 		r.ok(err)
@@ -227,6 +227,15 @@ func TestExpiryRejectionAndOverflowGoToTheDeadLetterExchange(t *testing.T) {
 		d, _, err := r.Get("dead")
 		r.ok(err)
 		r.equal([]any{d.Record.ID(), d.Record.Route()}, []any{"c", record.Route{Form: record.ToExchange, Address: "amq.direct", RoutingKey: "k"}})
+	})
+}
+
+func TestALargeBatchOverflowsToTheLimit(t *testing.T) {
+	inBubble(t, Options{}, func(r rig) {
+		r.ok(r.declareQueue(messaging.Queue{Name: "q", Arguments: args{"x-max-length": 2}}))
+		r.ok(r.send(toQ, strings.Repeat("a", 3*sweepLimit)+"bc"))
+		pass(time.Millisecond)
+		r.equal(r.take("q"), "bc")
 	})
 }
 

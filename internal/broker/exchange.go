@@ -1,6 +1,7 @@
 package broker
 
 import (
+	"crypto/sha256"
 	"fmt"
 	"reflect"
 	"strings"
@@ -67,7 +68,11 @@ type bindingSpec struct {
 
 // key is the same for two specs that mean the same.
 func (s bindingSpec) key() string {
-	return fmt.Sprintf("%q %q %q %q %q %q %s", s.Queue, s.Pattern, s.From, s.Exchange, s.ToExchange, s.RoutingKey, canonical(s.Arguments))
+	args := canonical(s.Arguments)
+	if len(args) > messaging.MaxNameSize { // a Store's keys are short
+		args = fmt.Sprintf("%x", sha256.Sum256([]byte(args)))
+	}
+	return fmt.Sprintf("%q %q %q %q %q %q %s", s.Queue, s.Pattern, s.From, s.Exchange, s.ToExchange, s.RoutingKey, args)
 }
 
 // A binding leads to a queue or to an exchange.

@@ -9,8 +9,9 @@ import (
 )
 
 const (
-	// maxUnsavedBytes is how far publishers may run ahead of the Store.
-	maxUnsavedBytes = 16 << 20
+	// maxUnsavedBytes is how far publishers may run ahead of the Store, and how
+	// far a queue's consumers may with their retries and dead letters.
+	maxUnsavedBytes = 8 << 20
 	// ackDelay is how long acknowledgements wait for a commit to ride on.
 	ackDelay = 50 * time.Millisecond
 	// retryDelay spaces out the commits to a failing Store.
@@ -127,7 +128,7 @@ func (b *Broker) awaitCommit(done func(error)) {
 // group of the next, so nothing ever waits for company.
 func (b *Broker) write() {
 	b.mu.Lock()
-	defer b.mu.Unlock()
+	defer b.unlock()
 	for b.journal.due && !b.closed {
 		b.commit()
 	}
@@ -168,7 +169,7 @@ func (b *Broker) commit() {
 	j.lanes, j.waiters, j.definitions, j.due = nil, nil, nil, false
 	j.defining = len(changes.Definitions) > 0
 	b.clock.set(&j.later, 0)
-	b.mu.Unlock()
+	b.unlock()
 
 	var err error
 	empty := len(lanes) == 0 && len(changes.Definitions) == 0
@@ -194,9 +195,11 @@ func (b *Broker) commit() {
 	}
 	for i, l := range lanes {
 		saved := changes.Lanes[i].Appended
+		bytes := 0
 		for k := range saved {
-			j.unsavedBytes -= saved[k].size()
+			bytes += saved[k].size()
 		}
+		l.countUnsaved(-bytes)
 		l.unsaved = dropFirst(l.unsaved, len(saved))
 	}
 }

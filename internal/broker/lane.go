@@ -59,11 +59,22 @@ func (l *lane) push(e Entry) {
 		return
 	}
 	l.unsaved = append(l.unsaved, e)
-	q.b.journal.unsavedBytes += e.size()
+	l.countUnsaved(e.size())
 	q.b.touch(l, true)
 	wanted := l.Kind == ReadyLane && len(q.consumers) > 0
 	if wanted && l.cursor == e.Seq && l.windowBytes < laneCacheBytes && q.b.cached < brokerCacheBytes {
 		l.cache(e)
+	}
+}
+
+func (l *lane) countUnsaved(bytes int) {
+	q := l.q
+	q.b.journal.unsavedBytes += bytes
+	if l.Kind != ReadyLane {
+		if q.diverted > maxUnsavedBytes {
+			q.wake()
+		}
+		q.diverted += bytes
 	}
 }
 
@@ -141,6 +152,13 @@ func (l *lane) read(from uint64) ([]Entry, error) {
 		}
 	}
 	return nil, nil
+}
+
+// rest lets an idle lane keep its window only while busy ones have room.
+func (l *lane) rest() {
+	if l.q.b.cached > brokerCacheBytes/2 {
+		l.shed()
+	}
 }
 
 // shed frees the memory that a stored lane's window uses.

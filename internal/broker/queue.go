@@ -29,6 +29,7 @@ type queue struct {
 	retries  map[time.Duration]*lane
 	dead     *lane
 	bytes    int // of all those, and of what streams hold, unless stored
+	diverted int // bytes of retries and dead letters that the Store has yet to write
 
 	consumers []*Stream
 	turn      int // the consumer that is next in the round
@@ -110,7 +111,7 @@ func (q *queue) enqueue(e Entry) {
 		}
 	}
 	q.ready.push(e)
-	if q.ready.len == 1 || len(q.consumers) > 0 || q.limits.maxLength >= 0 {
+	if q.ready.len == 1 || len(q.consumers) > 0 || q.overflows() {
 		q.wake()
 	}
 }
@@ -153,13 +154,19 @@ func (q *queue) dispatch() {
 		q.deliver()
 	}
 	var at int64
-	if e := q.front(); e != nil {
+	if e := q.front(); e != nil && q.overflows() {
+		at = now()
+	} else if e != nil {
 		at = e.At
 	}
 	q.b.clock.set(&q.ready.alarm, at)
 	if len(q.consumers) == 0 {
-		q.ready.shed()
+		q.ready.rest()
 	}
+}
+
+func (q *queue) overflows() bool {
+	return q.limits.dropHead && q.limits.maxLength >= 0 && q.length() > q.limits.maxLength
 }
 
 // dropFront discards the front message if it has expired or overflows.
@@ -170,7 +177,7 @@ func (q *queue) dropFront() bool {
 	}
 	if expired(e) {
 		q.b.stats.Expired++
-	} else if limit := q.limits.maxLength; limit < 0 || !q.limits.dropHead || q.length() <= limit {
+	} else if !q.overflows() {
 		return false
 	}
 	q.discard(q.take(), false)
@@ -178,7 +185,11 @@ func (q *queue) dropFront() bool {
 }
 
 // deliver hands messages to the consumers in turn, up to one that has expired.
+// It holds off while they fail messages faster than the Store can write them.
 func (q *queue) deliver() {
+	if q.diverted > maxUnsavedBytes {
+		return
+	}
 	for refusals := 0; refusals < len(q.consumers); {
 		e := q.front()
 		if e == nil || expired(e) {
@@ -247,9 +258,7 @@ func (q *queue) releaseRetries(l *lane) {
 			return
 		case e.At > t:
 			q.b.clock.set(&l.alarm, e.At)
-			if q.b.cached > brokerCacheBytes {
-				l.shed()
-			}
+			l.rest()
 			return
 		case q.stored && q.b.journal.unsavedBytes > maxUnsavedBytes, swept == sweepLimit:
 			q.b.clock.set(&l.alarm, after(pause))

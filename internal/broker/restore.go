@@ -1,6 +1,7 @@
 package broker
 
 import (
+	"bytes"
 	"encoding/json"
 	"fmt"
 	"strings"
@@ -25,6 +26,12 @@ type storedQueue struct {
 func encodeDefinition(v any) []byte {
 	encoded, _ := json.Marshal(v) // declare has checked the arguments
 	return encoded
+}
+
+func decodeDefinition(encoded []byte, v any) error {
+	d := json.NewDecoder(bytes.NewReader(encoded))
+	d.UseNumber() // a float64 would round a large argument
+	return d.Decode(v)
 }
 
 // restore rebuilds what the Store holds.
@@ -70,7 +77,7 @@ func (b *Broker) restoreDefinition(kind, name string, value []byte, byID map[uin
 		b.metadata[name] = string(value)
 	case exchangeKey:
 		var spec messaging.Exchange
-		if err := json.Unmarshal(value, &spec); err != nil {
+		if err := decodeDefinition(value, &spec); err != nil {
 			return err
 		}
 		x, err := newExchange(spec)
@@ -78,7 +85,7 @@ func (b *Broker) restoreDefinition(kind, name string, value []byte, byID map[uin
 		return err
 	case queueKey:
 		var stored storedQueue
-		if err := json.Unmarshal(value, &stored); err != nil {
+		if err := decodeDefinition(value, &stored); err != nil {
 			return err
 		}
 		limits, err := limitsOf(stored.Queue)
@@ -87,7 +94,7 @@ func (b *Broker) restoreDefinition(kind, name string, value []byte, byID map[uin
 		return err
 	case bindingKey:
 		var spec bindingSpec
-		if err := json.Unmarshal(value, &spec); err != nil {
+		if err := decodeDefinition(value, &spec); err != nil {
 			return err
 		}
 		_, err := b.addBinding(spec)

@@ -186,7 +186,7 @@ func (r *router) routeFrom(x *exchange, key string, e *Entry) {
 		}
 	}
 	visit(x)
-	for i := 0; i < len(r.exchanges); i++ {
+	for i := 0; i < len(r.exchanges); i++ { //nolint:intrange // visit lengthens it
 		x, matched := r.exchanges[i], false
 		x.routes.Match(x.routingKey(key), func(bound *binding) {
 			if x.spec.Type != "headers" || matchHeaders(bound.spec.Arguments, e) {

@@ -5,6 +5,7 @@ import (
 	"crypto/rand"
 	"fmt"
 	"slices"
+	"sync/atomic"
 
 	"github.com/ferrymq/ferry/internal/record"
 	"github.com/ferrymq/ferry/messaging"
@@ -40,7 +41,7 @@ type Stream struct {
 	inbox    driver.Inbox[Delivery]
 
 	consuming bool
-	ended     bool
+	ended     atomic.Bool // Next reads it without the lock
 	lastTag   uint64
 	held      []heldEntry // by tag; a settled one has no Record
 	unsettled int
@@ -124,8 +125,11 @@ func (s *Session) openStream(q *queue, src Source) *Stream {
 func (st *Stream) Queue() string { return st.q.spec.Name }
 
 // Next returns the next message that has arrived, if there is one. It does not
-// block, and calls to it must not overlap.
+// block, and calls to it must not overlap. A stream that has ended has none.
 func (st *Stream) Next() (Delivery, bool) {
+	if st.ended.Load() {
+		return Delivery{}, false
+	}
 	d, ok := st.inbox.Take()
 	if ok && st.source.NoAck {
 		st.Settle(driver.Settlement{Tag: d.Tag})
@@ -234,7 +238,7 @@ func (st *Stream) close(lost bool) {
 }
 
 func (st *Stream) end(lost bool) {
-	if st.ended {
+	if st.ended.Load() {
 		return
 	}
 	st.cancel()
@@ -259,7 +263,8 @@ func (st *Stream) end(lost bool) {
 
 // detach ends the stream and forgets what it held.
 func (st *Stream) detach() {
-	st.ended, st.held, st.unsettled = true, nil, 0
+	st.ended.Store(true)
+	st.held, st.unsettled = nil, 0
 	delete(st.session.streams, st)
 	delete(st.q.streams, st)
 }

@@ -49,11 +49,12 @@ func TestTrieAgreesWithAScan(t *testing.T) {
 					t.Fatalf("Add(%v) is wrong about what was there", p)
 				}
 				filed[p] = true
-			} else if trie.Remove(p.pattern, p) != filed[p] {
-				t.Fatalf("Remove(%v) is wrong about what was there", p)
-			} else {
-				delete(filed, p)
+				continue
 			}
+			if trie.Remove(p.pattern, p) != filed[p] {
+				t.Fatalf("Remove(%v) is wrong about what was there", p)
+			}
+			delete(filed, p)
 		}
 		for range 100 {
 			topic, got := name(), map[pair]int{}

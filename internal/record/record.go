@@ -22,6 +22,7 @@
 package record
 
 import (
+	"encoding/binary"
 	"strings"
 
 	"github.com/ferrymq/ferry/messaging"
@@ -104,7 +105,9 @@ func (r Record) ContentType() string {
 }
 
 // Expires returns when the message is discarded, in Unix nanoseconds, or 0.
-func (r Record) Expires() int64 { return int64(littleEndian(r[expiresAt:fixedSize])) }
+func (r Record) Expires() int64 {
+	return int64(binary.LittleEndian.Uint64([]byte(r[expiresAt:fixedSize])))
+}
 
 // Transient returns Message.Transient.
 func (r Record) Transient() bool { return r[0]&flagTransient != 0 }
@@ -159,11 +162,6 @@ func (r Record) Decode(in *driver.Inbound) {
 	}
 }
 
-func (r Record) bodyOffset() int { return int(littleEndian(r[bodyOffsetAt:expiresAt])) }
-
-func littleEndian(s Record) (n uint64) {
-	for i := range len(s) {
-		n |= uint64(s[i]) << (8 * i)
-	}
-	return n
+func (r Record) bodyOffset() int {
+	return int(binary.LittleEndian.Uint32([]byte(r[bodyOffsetAt:expiresAt])))
 }

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"math"
 	"reflect"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -54,7 +55,7 @@ func TestRoundTrip(t *testing.T) {
 func TestEveryMessageFieldIsInTheSample(t *testing.T) {
 	m := reflect.ValueOf(samples()[2].Message)
 	for field, value := range m.Fields() {
-		if value.IsZero() && !strings.Contains("Topic Queue Native", field.Name) {
+		if value.IsZero() && !slices.Contains([]string{"Topic", "Queue", "Native"}, field.Name) {
 			t.Errorf("the round trip does not cover Message.%s", field.Name)
 		}
 	}

@@ -7,6 +7,7 @@ import (
 	"runtime"
 	"runtime/metrics"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -115,11 +116,11 @@ func BenchmarkBacklog(b *testing.B) {
 	const count = 5_000_000
 	for b.Loop() {
 		r := newRig(b, "q")
-		var peak uint64
+		var peak atomic.Uint64
 		var sampler sync.WaitGroup
 		stop := make(chan struct{})
 		sampler.Go(func() {
-			for ticks := time.Tick(5 * time.Millisecond); ; peak = max(peak, heap()) {
+			for ticks := time.Tick(5 * time.Millisecond); ; peak.Store(max(peak.Load(), heap())) {
 				select {
 				case <-ticks:
 				case <-stop:
@@ -129,7 +130,11 @@ func BenchmarkBacklog(b *testing.B) {
 		})
 		start := time.Now()
 		r.cycle(count, 256, func(stage string) {
-			b.ReportMetric(time.Since(start).Seconds(), "s/"+stage)
+			heapMB := peak.Swap(0) / 1e6
+			fmt.Printf("%-14s %5.1f s, peak heap %3d MB\n", stage, time.Since(start).Seconds(), heapMB)
+			if heapMB >= 256 {
+				b.Errorf("%s took %d MB of heap", stage, heapMB)
+			}
 			start = time.Now()
 		})
 		close(stop)
@@ -137,10 +142,6 @@ func BenchmarkBacklog(b *testing.B) {
 		info, err := os.Stat(filepath.Join(r.dir, FileName))
 		r.check(err)
 		b.ReportMetric(float64(info.Size())/1e6, "file-MB")
-		b.ReportMetric(float64(peak)/1e6, "peak-heap-MB")
-		if peak > 256e6 {
-			b.Errorf("the heap reached %d bytes", peak)
-		}
 	}
 }
 

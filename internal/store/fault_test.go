@@ -19,6 +19,7 @@ import (
 
 	"github.com/ferrymq/ferry/internal/broker"
 	"github.com/ferrymq/ferry/messaging"
+	"github.com/ferrymq/ferry/transport/driver"
 )
 
 func TestASecondOpenerIsRefused(t *testing.T) {
@@ -101,9 +102,13 @@ func TestDamageIsReportedOrHarmless(t *testing.T) {
 func TestDamageWhileOpenStopsTheQueue(t *testing.T) {
 	r := newRig(t, "q")
 	r.check(r.publish(numbered(toQueue("q", 5000), 0, 100)))
-	r.sync()
+	r.restart()
 	r.check(os.Truncate(filepath.Join(r.dir, FileName), int64(2*r.store.db.Info().PageSize)))
-	if _, _, err := r.Get("q"); !errors.Is(err, ErrDamaged) {
+	var err error
+	for err == nil { // the front of the queue may be in memory
+		_, _, err = r.Get("q")
+	}
+	if !errors.Is(err, ErrDamaged) {
 		t.Errorf("Get: %v", err)
 	}
 	if err := r.publish(numbered(toQueue("q", 1), 0, 1)); !errors.Is(err, ErrDamaged) {
@@ -176,4 +181,26 @@ func TestAMoveThatCannotBeWrittenLosesNothing(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestDeliveryWaitsForDeadLettersToBeWritten(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const count = 30
+		var full atomic.Bool
+		r := (&rig{TB: t, dir: t.TempDir(), wrap: func(s broker.Store) broker.Store { return failingStore{s, &full} }}).start("q")
+		r.check(r.publish(numbered(toQueue("q", 1<<20), 0, count)))
+		full.Store(true)
+		c, dropped := r.consume(broker.Source{Queue: "q", Prefetch: 1}), 0
+		for d, ok := c.Next(); ok; d, ok = c.Next() {
+			c.Settle(driver.Settlement{Tag: d.Tag, Outcome: driver.Dead})
+			dropped++
+		}
+		if dropped > count/2 {
+			t.Errorf("%d MiB of dead letters wait in memory", dropped)
+		}
+		full.Store(false)
+		if id := c.next().Record.ID(); id != fmt.Sprint(dropped) {
+			t.Errorf("delivery resumed at %s, want %d", id, dropped)
+		}
+	})
 }

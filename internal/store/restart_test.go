@@ -5,10 +5,12 @@ import (
 	"flag"
 	"fmt"
 	"maps"
+	"math"
 	"math/rand/v2"
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -125,6 +127,19 @@ func TestAcknowledgementsAreWrittenWithNoPublishToRideOn(t *testing.T) {
 		r.crash()
 		r.expect(broker.QueueStatus{Name: "q"})
 	})
+}
+
+func TestLargeArgumentsSurviveARestart(t *testing.T) {
+	r := newRig(t)
+	topology := messaging.Topology{
+		Queues:   []messaging.Queue{{Name: "q", Arguments: map[string]any{"x-message-ttl": int64(math.MaxInt64)}}},
+		Bindings: []messaging.Binding{{Exchange: "amq.fanout", Queue: "q", Arguments: map[string]any{"a": strings.Repeat("v", 1<<16)}}},
+	}
+	r.declare(topology)
+	r.restart()
+	r.check(r.publish(numbered(messaging.Message{Exchange: "amq.fanout"}, 0, 1)))
+	r.declare(topology)
+	r.expect(broker.QueueStatus{Name: "q", Ready: 1})
 }
 
 func TestRealmsAreSeparate(t *testing.T) {

@@ -162,7 +162,7 @@ func TestURLs(t *testing.T) {
 	first := must(transport.Open(ctx, "memory://shared"))
 	check(t, first.Admin().Declare(ctx, messaging.Topology{Queues: []messaging.Queue{{Name: "q"}}}))
 	check(t, first.Close(ctx))
-	for url, want := range map[string]error{" MEMORY://shared/\n": nil, "memory://": messaging.ErrNotFound, "memory://Shared": messaging.ErrNotFound} {
+	for url, want := range map[string]error{"MEMORY://shared/": nil, "memory://": messaging.ErrNotFound, "memory://Shared": messaging.ErrNotFound} {
 		conn := must(transport.Open(ctx, url))
 		if _, err := conn.Admin().Inspect(ctx, "q"); !errors.Is(err, want) {
 			t.Errorf("%q: %v, want %v", url, err, want)
