@@ -1,6 +1,7 @@
 package server
 
 import (
+	"container/list"
 	"fmt"
 	"net/http"
 	"slices"
@@ -29,7 +30,9 @@ type intake struct {
 	// Guarded by the client's deliveries.
 	stream *broker.Stream // nil while it takes nothing from a queue
 	terms  terms
-	held   map[*flight]struct{}
+	flying list.List   // of *flight, oldest first, so that retries keep their order
+	timer  *time.Timer // due no later than the oldest
+	late   map[*flight]struct{}
 }
 
 // Ready implements driver.StreamListener.
@@ -45,6 +48,8 @@ func (in *intake) Ended(err error) {
 	in.client.end(fmt.Errorf("a subscription's queue failed: %v", err)) //nolint:errorlint // it must not pass for a refusal
 }
 
+func (in *intake) oldest() *flight { return in.flying.Front().Value.(*flight) }
+
 // A flight is a delivery that awaits its ACK.
 type flight struct {
 	intake  *intake
@@ -52,8 +57,9 @@ type flight struct {
 	tag     uint64
 	attempt int
 	expires int64
-	timer   *time.Timer
-	late    bool // it timed out, and its retry is waiting
+	due     time.Time
+	place   *list.Element // nil once it has timed out
+	forget  *time.Timer   // ends the time in which a late ACK counts
 }
 
 // A receipt is a delivery that needs no ACK. Its copy is kept until the client
@@ -94,7 +100,7 @@ func (d *deliveries) open(in *intake, t terms) (err error) {
 	if d.streams == nil {
 		d.streams, d.flights = make(map[*intake]struct{}), make(map[string][]*flight)
 	}
-	d.streams[in], in.held = struct{}{}, make(map[*flight]struct{})
+	d.streams[in] = struct{}{}
 	return nil
 }
 
@@ -105,8 +111,14 @@ func (d *deliveries) close(in *intake, lost bool) {
 	if in.stream == nil {
 		return
 	}
-	for f := range in.held {
+	for in.flying.Len() > 0 {
+		d.land(in.oldest())
+	}
+	for f := range in.late {
 		d.land(f)
+	}
+	if in.timer != nil {
+		in.timer.Stop()
 	}
 	if lost {
 		in.stream.Drop()
@@ -148,42 +160,57 @@ func (d *deliveries) pull(in *intake, b *batch) (n int, needsReceipt bool) {
 
 func (d *deliveries) launch(in *intake, next broker.Delivery) tracking {
 	f := &flight{intake: in, id: in.feed.idPrefix + next.Record.ID(), tag: next.Tag, attempt: next.Attempt, expires: next.Record.Expires()}
-	if i := slices.IndexFunc(d.flights[f.id], func(earlier *flight) bool { return earlier.late }); i >= 0 {
+	if i := slices.IndexFunc(d.flights[f.id], func(earlier *flight) bool { return earlier.place == nil }); i >= 0 {
 		d.land(d.flights[f.id][i])
 	}
-	f.timer = time.AfterFunc(in.terms.timeout, func() { d.timeOut(f) })
-	d.flights[f.id], in.held[f] = append(d.flights[f.id], f), struct{}{}
+	if in.timer == nil {
+		in.timer = time.AfterFunc(in.terms.timeout, func() { d.timeOutOverdue(in) })
+	} else if in.flying.Len() == 0 {
+		in.timer.Reset(in.terms.timeout)
+	}
+	f.due, f.place = time.Now().Add(in.terms.timeout), in.flying.PushBack(f)
+	d.flights[f.id] = append(d.flights[f.id], f)
 	d.pending++
 	return tracking{f.id, f.attempt}
 }
 
 // land forgets a flight.
 func (d *deliveries) land(f *flight) {
-	f.timer.Stop()
-	delete(f.intake.held, f)
 	if d.flights[f.id] = slices.DeleteFunc(d.flights[f.id], func(other *flight) bool { return other == f }); len(d.flights[f.id]) == 0 {
 		delete(d.flights, f.id)
 	}
-	if f.late {
-		d.late--
-	} else {
-		d.pending--
+	if f.place != nil {
+		d.stopClock(f)
+		return
 	}
+	f.forget.Stop()
+	delete(f.intake.late, f)
+	d.late--
+}
+
+func (d *deliveries) stopClock(f *flight) {
+	f.intake.flying.Remove(f.place)
+	f.place = nil
+	d.pending--
 	d.signal()
 }
 
-// timeOut ends an attempt, or the time in which a late ACK for it counts.
-func (d *deliveries) timeOut(f *flight) {
+func (d *deliveries) timeOutOverdue(in *intake) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
+	for in.flying.Len() > 0 {
+		if left := time.Until(in.oldest().due); left > 0 {
+			in.timer.Reset(left)
+			return
+		}
+		d.timeOut(in.oldest())
+	}
+}
+
+// timeOut ends an attempt. A message whose retry would come too late for its
+// TTL becomes a dead letter, so that its failure is not hidden.
+func (d *deliveries) timeOut(f *flight) {
 	in := f.intake
-	if _, held := in.held[f]; !held {
-		return
-	}
-	if f.late {
-		d.land(f)
-		return
-	}
 	d.client.admitted().realm.ackTimeouts.Add(1)
 	s := driver.Settlement{Tag: f.tag, Outcome: driver.Retry, Delay: in.terms.retryDelay(f.attempt)}
 	if f.attempt >= in.terms.maxAttempts {
@@ -195,11 +222,18 @@ func (d *deliveries) timeOut(f *flight) {
 		d.land(f)
 		return
 	}
-	f.late = true
-	d.pending--
+	if d.stopClock(f); in.late == nil {
+		in.late = make(map[*flight]struct{})
+	}
+	in.late[f] = struct{}{}
 	d.late++
-	d.signal()
-	f.timer.Reset(s.Delay + in.terms.timeout)
+	f.forget = time.AfterFunc(s.Delay+in.terms.timeout, func() {
+		d.mu.Lock()
+		defer d.mu.Unlock()
+		if _, late := in.late[f]; late {
+			d.land(f)
+		}
+	})
 }
 
 // acknowledge settles the delivery with a msgId. The caller holds client.input.
@@ -222,11 +256,12 @@ func (d *deliveries) settle(id string) bool {
 		return false
 	}
 	f := d.flights[id][0]
-	if d.land(f); f.late {
+	if f.place == nil {
 		f.intake.feed.acked.add(id[idPrefixLen:], f.attempt)
 	} else {
 		f.intake.stream.Settle(driver.Settlement{Tag: f.tag})
 	}
+	d.land(f)
 	return true
 }
 
