@@ -152,12 +152,16 @@ var reportCases = []testCase{
 			"negative Delay":         {Queue: queue, Retry: messaging.RetryPolicy{Delay: -1}},
 			"MaxAttempts below -1":   {Queue: queue, Retry: messaging.RetryPolicy{MaxAttempts: -2}},
 			"Backoff below 1":        {Queue: queue, Retry: messaging.RetryPolicy{Backoff: 0.5}},
-			"NoAck with a Retry":     {Queue: queue, NoAck: true, Retry: soon},
 		} {
 			s.fails("Subscribe with "+what, c.trySubscribe(cfg), messaging.ErrInvalid)
 		}
 		s.fails("Subscribe with no handler", errOf(c.cons.Subscribe(s.ctx, subConfig{Queue: queue}, nil)), messaging.ErrInvalid)
 		s.refused("Publish to the queue of refused subscriptions", c.try(onQueue(queue, "a")), messaging.ErrNoRoute)
+	}},
+	{refusing, "NoAckWarnsThatRetryHasNoEffect", func(s *scene) {
+		c := s.connect()
+		c.subscribe(subConfig{Queue: s.queue("q"), NoAck: true, Retry: soon})
+		s.mentions("the warning", fmt.Sprint(c.event(messaging.EventWarning).Err), "Retry")
 	}},
 	{refusing, "SenselessSetupIsRefused", func(s *scene) {
 		c, ignore := s.connect(), func(bool) {}

@@ -76,9 +76,11 @@ func matches(pattern, topic []string) bool {
 	}
 }
 
-func (q *modelQueue) publish(message int) {
+func (q *modelQueue) publish(message int, isConfirmed bool) {
 	q.allowed[modelDelivery{message, 1}]++
-	q.owed[message] = true
+	if isConfirmed {
+		q.owed[message] = true
+	}
 }
 
 func (c *modelConsumer) deliver(d modelDelivery) *violation {

@@ -29,6 +29,7 @@ type walk struct {
 	random    *rand.Rand
 	workers   []*peer
 	queues    []*modelQueue
+	vanishing []*modelQueue // left to the broker, which may be deleting them and so fail to confirm
 	subs      []*walkSub
 	arrivals  *feed[walkArrival]
 	published int
@@ -111,30 +112,35 @@ func (w *walk) publish() {
 
 // send numbers the messages, publishes them and checks each one's outcome.
 func (w *walk) send(p *peer, batch []message) {
-	want := make([]error, len(batch))
 	for i := range batch {
-		m := &batch[i]
+		batch[i].Body = strconv.AppendInt(nil, int64(w.published+1+i), 10)
+	}
+	outcomes := make([]error, len(batch))
+	// With no resend, only a consumer's fault can excuse a duplicate.
+	err := p.publisher(pubConfig{MaxAttempts: 1}).try(batch...)
+	if many, ok := errors.AsType[*messaging.BatchError](err); ok {
+		copy(outcomes, many.Errs)
+	} else {
+		outcomes = slices.Repeat([]error{err}, len(batch))
+	}
+	for i, m := range batch {
 		w.published++
-		m.Body = strconv.AppendInt(nil, int64(w.published), 10)
-		w.note("publish message %d to %s", w.published, m.Topic+m.Queue)
+		w.note("publish message %d to %s: %v", w.published, m.Topic+m.Queue, outcomes[i])
+		var want error
+		switch {
+		case m.Queue != "" && w.queueNamed(m.Queue) == nil:
+			want = messaging.ErrNoRoute
+		case outcomes[i] != nil && slices.ContainsFunc(w.vanishing, func(q *modelQueue) bool { return q.hears(m.Topic) }):
+			want = messaging.ErrUnconfirmed
+		}
+		if !errors.Is(outcomes[i], want) {
+			w.violated(&violation{isolated, fmt.Sprintf("Publish of message %d gave %v; want %v", w.published, outcomes[i], want)})
+		}
 		for _, q := range w.queues {
-			if q.name == m.Queue || m.Topic != "" && q.hears(m.Topic) {
-				q.publish(w.published)
+			if q.name == m.Queue || q.hears(m.Topic) {
+				q.publish(w.published, want == nil)
 			}
 		}
-		if m.Queue != "" && w.queueNamed(m.Queue) == nil {
-			want[i] = messaging.ErrNoRoute
-		}
-	}
-	got := make([]error, len(batch))
-	err := p.try(batch...)
-	if many, ok := errors.AsType[*messaging.BatchError](err); ok {
-		got = many.Errs
-	} else {
-		got[0] = err
-	}
-	if !slices.EqualFunc(got, want, errors.Is) {
-		w.violated(&violation{isolated, fmt.Sprintf("Publish gave %v; want %v", got, want)})
 	}
 }
 
@@ -268,6 +274,14 @@ func (w *walk) forget(sub *walkSub) {
 	}
 }
 
+// desert is forget for a subscription that had no time to delete its queue.
+func (w *walk) desert(sub *walkSub) {
+	w.forget(sub)
+	if sub.temporary {
+		w.vanishing = append(w.vanishing, sub.queue)
+	}
+}
+
 // abandon closes a subscription with no time to finish what it holds.
 func (w *walk) abandon() {
 	if len(w.subs) == 0 {
@@ -282,7 +296,7 @@ func (w *walk) abandon() {
 	expired.open()
 	_ = sub.tap.Close(expired.ctx) // it fails if it held something
 	w.lose(sub)
-	w.forget(sub)
+	w.desert(sub)
 }
 
 // cut takes a connection's link away, for a moment or for good.
@@ -302,7 +316,7 @@ func (w *walk) cut() {
 	}
 	p.crash()
 	for _, sub := range lost {
-		w.forget(sub)
+		w.desert(sub)
 	}
 	w.workers[worker] = w.connect()
 }
