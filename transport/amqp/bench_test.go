@@ -104,7 +104,8 @@ func BenchmarkQueue(b *testing.B) {
 }
 
 // BenchmarkRPC times calls through a transient classic queue. Plain amqp091-go
-// neither confirms nor acknowledges.
+// neither confirms nor acknowledges; its safe form does both, and lets requests
+// expire, as Ferry does.
 func BenchmarkRPC(b *testing.B) {
 	for _, callers := range []int{1, 64} {
 		b.Run(fmt.Sprintf("callers=%d/ferry", callers), func(b *testing.B) {
@@ -121,33 +122,50 @@ func BenchmarkRPC(b *testing.B) {
 			})
 			reportRate(b)
 		})
-		b.Run(fmt.Sprintf("callers=%d/amqp091", callers), func(b *testing.B) {
-			url := rabbittest.Shared(b).Vhost(b).URL()
-			servePlain(b, url, "q", func(ch *amqp091.Channel, d *amqp091.Delivery) {
-				_ = ch.Publish("", d.ReplyTo, false, false, amqp091.Publishing{Body: d.Body, CorrelationId: d.CorrelationId})
-			})
-			var calls sync.Map
-			ch := servePlain(b, url, "replies", func(_ *amqp091.Channel, d *amqp091.Delivery) {
-				done, _ := calls.LoadAndDelete(d.CorrelationId)
-				close(done.(chan struct{}))
-			})
-			var ids atomic.Int64
-			share(b, callers, 1, func(int) error {
-				id, done := strconv.FormatInt(ids.Add(1), 10), make(chan struct{})
-				calls.Store(id, done)
-				err := ch.Publish("", "q", false, false, amqp091.Publishing{Body: benchBody, CorrelationId: id, ReplyTo: "replies"})
-				if err == nil {
-					<-done
-				}
-				return err
-			})
-			reportRate(b)
-		})
+		b.Run(fmt.Sprintf("callers=%d/amqp091", callers), func(b *testing.B) { benchPlainRPC(b, callers, false) })
+		b.Run(fmt.Sprintf("callers=%d/amqp091-safe", callers), func(b *testing.B) { benchPlainRPC(b, callers, true) })
 	}
 }
 
-// servePlain consumes a new exclusive queue with no acknowledgements.
-func servePlain(b *testing.B, url, queue string, handle func(*amqp091.Channel, *amqp091.Delivery)) *amqp091.Channel {
+func benchPlainRPC(b *testing.B, callers int, safe bool) {
+	url := rabbittest.Shared(b).Vhost(b).URL()
+	servePlain(b, url, "q", !safe, func(ch *amqp091.Channel, d *amqp091.Delivery) {
+		_ = ch.Publish("", d.ReplyTo, false, false, amqp091.Publishing{Body: d.Body, CorrelationId: d.CorrelationId})
+		if safe {
+			_ = d.Ack(false)
+		}
+	})
+	var calls sync.Map
+	ch := servePlain(b, url, "replies", true, func(_ *amqp091.Channel, d *amqp091.Delivery) {
+		done, _ := calls.LoadAndDelete(d.CorrelationId)
+		close(done.(chan struct{}))
+	})
+	if safe {
+		check(b, ch.Confirm(false))
+	}
+	var ids atomic.Int64
+	share(b, callers, 1, func(int) error {
+		id, done := strconv.FormatInt(ids.Add(1), 10), make(chan struct{})
+		calls.Store(id, done)
+		request := amqp091.Publishing{Body: benchBody, CorrelationId: id, ReplyTo: "replies"}
+		if safe {
+			request.Expiration = "30000"
+		}
+		confirm, err := ch.PublishWithDeferredConfirm("", "q", safe, false, request)
+		if err != nil {
+			return err
+		}
+		if safe && !confirm.Wait() {
+			return errors.New("not confirmed")
+		}
+		<-done
+		return nil
+	})
+	reportRate(b)
+}
+
+// servePlain consumes a new exclusive queue.
+func servePlain(b *testing.B, url, queue string, autoAck bool, handle func(*amqp091.Channel, *amqp091.Delivery)) *amqp091.Channel {
 	conn, err := amqp091.Dial(url)
 	check(b, err)
 	var server sync.WaitGroup
@@ -159,7 +177,7 @@ func servePlain(b *testing.B, url, queue string, handle func(*amqp091.Channel, *
 	check(b, err)
 	_, err = ch.QueueDeclare(queue, false, false, true, false, nil)
 	check(b, err)
-	deliveries, err := ch.Consume(queue, "", true, false, false, false, nil)
+	deliveries, err := ch.Consume(queue, "", autoAck, false, false, false, nil)
 	check(b, err)
 	server.Go(func() {
 		for d := range deliveries {

@@ -119,7 +119,9 @@ func (l *link) bindTopic(ctx context.Context, src *driver.Source) error {
 
 func (k *keeper) tendBindings() {
 	l := k.link
-	bound := func() []*stream { return l.liveStreams(func(s *stream) bool { return len(l.feeders(&s.src)) > 0 }) }
+	bound := func() []*stream {
+		return l.liveStreams(func(s *stream) bool { return s.served && len(l.feeders(&s.src)) > 0 })
+	}
 	poll := time.NewTicker(exchangePoll)
 	defer poll.Stop()
 	var round []*stream // still to take their turn

@@ -58,21 +58,26 @@ func (l *link) prepare(ctx context.Context, src *driver.Source) (created bool, e
 	if err == nil && src.Pattern != "" {
 		err = l.subscribeTopic(ctx, src)
 	}
-	if err == nil {
-		err = l.keeper.serve(ctx, src)
-	}
 	return created, err
 }
 
 func (l *link) startStream(ctx context.Context, src driver.Source, listener driver.StreamListener) (*stream, error) {
 	s := l.newStream(src, listener)
+	if s.served = src.Kind != driver.Existing; s.served {
+		if err := l.keeper.serve(ctx, &src); err != nil {
+			s.abandon()
+			return nil, err
+		}
+	}
 	err := l.onQueue(ctx, func(ch *channel) (err error) {
 		s.ch = ch
 		s.tag, s.deliveries, err = ch.consume(src.Queue, src.Prefetch)
 		return err
 	})
 	if err != nil {
-		s.abandon()
+		if s.abandon(); s.served {
+			l.keeper.dismiss(&src)
+		}
 		return nil, err
 	}
 	return s, s.start()

@@ -30,7 +30,7 @@ type keeper struct {
 	turn          limit // guards the next five
 	ch            *channel
 	queue         string
-	hearing       map[string]bool // routing keys
+	hearing       map[string]int // routing keys, each with the streams that need it
 	deaf, tending bool
 	rebind        signal
 	rebuilds      limit // held while a stream's binding is made again
@@ -41,7 +41,7 @@ type keeper struct {
 }
 
 func newKeeper(l *link) *keeper {
-	return &keeper{link: l, hearing: map[string]bool{}, turn: make(limit, 1), rebind: newSignal(), rebuilds: make(limit, 1), restoring: make(limit, 1)}
+	return &keeper{link: l, hearing: map[string]int{}, turn: make(limit, 1), rebind: newSignal(), rebuilds: make(limit, 1), restoring: make(limit, 1)}
 }
 
 // feeders lists the exchanges whose deletion would cut a source off.
@@ -55,7 +55,7 @@ func (l *link) feeders(src *driver.Source) (exchanges []string) {
 	return exchanges
 }
 
-// serve starts to look after a subscription like src.
+// serve starts to look after a subscription like src, until it is dismissed.
 func (k *keeper) serve(ctx context.Context, src *driver.Source) error {
 	if err := k.turn.enter(ctx, k.link); err != nil {
 		return err
@@ -67,27 +67,47 @@ func (k *keeper) serve(ctx context.Context, src *driver.Source) error {
 		k.tending = k.tending || k.link.spawn(k.tendBindings)
 	}
 	for _, key := range keys {
-		if k.deaf || k.hearing[key] {
-			continue
-		}
 		if err := k.hear(ctx, key); refused(err, amqp091.AccessRefused) {
 			k.deaf = true
 			k.link.warn("this connection cannot hear Ferry's notices, so it may be late to see others' retries or a new exchange", err)
 		} else if err != nil {
 			return err
 		}
-		k.hearing[key] = true
+	}
+	for _, key := range keys {
+		k.hearing[key]++
 	}
 	return nil
 }
 
 func (k *keeper) hear(ctx context.Context, key string) error {
+	if k.deaf || k.hearing[key] > 0 {
+		return nil
+	}
 	if k.ch == nil {
 		if err := k.listen(ctx); err != nil {
 			return err
 		}
 	}
 	return k.ch.QueueBind(k.queue, key, signalExchange, false, nil)
+}
+
+// dismiss stops listening for the exchanges that fed only src, since whoever
+// makes one anew waits for its listeners.
+func (k *keeper) dismiss(src *driver.Source) {
+	l := k.link
+	if k.turn.enter(l.ctx, l) != nil {
+		return
+	}
+	defer k.turn.leave()
+	for _, exchange := range l.feeders(src) {
+		key := rebindKey(exchange)
+		if k.hearing[key]--; k.hearing[key] == 0 {
+			if delete(k.hearing, key); !k.deaf {
+				l.warn("stop listening for notices", k.ch.QueueUnbind(k.queue, key, signalExchange, nil))
+			}
+		}
+	}
 }
 
 func (k *keeper) listen(ctx context.Context) error {
@@ -112,9 +132,12 @@ func (k *keeper) listen(ctx context.Context) error {
 				k.rebind.raise()
 			}
 		}
-		if !ch.IsClosed() { // closed, it was refused a binding, and serve has said so
-			l.fail(fmt.Errorf("the broker cancelled the consumer of %q", queue))
+		if ch.IsClosed() {
+			if e := <-ch.closed; e == nil || e.Code == amqp091.AccessRefused || l.down() { // serve reports a refused binding
+				return
+			}
 		}
+		l.fail(fmt.Errorf("the broker ended the consumer of %q", queue))
 	})
 	return nil
 }

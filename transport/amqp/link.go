@@ -106,11 +106,12 @@ func (l *link) adopt(s *socket) error {
 		for {
 			select {
 			case b, ok := <-blocks:
-				if !ok {
+				switch {
+				case !ok:
 					blocks = nil
-				} else if b.Active {
+				case b.Active:
 					l.setBlocked(s, cmp.Or(b.Reason, "a resource alarm"))
-				} else {
+				default:
 					l.setBlocked(s, "")
 				}
 			case e := <-closed:

@@ -32,6 +32,7 @@ type stream struct {
 	listener driver.StreamListener
 	inbox    driver.Inbox[*held]
 	sides    *sides
+	served   bool // it is a subscription with side queues and bindings to look after
 
 	work     context.Context // of the goroutines that move messages
 	abandon  context.CancelFunc
@@ -98,7 +99,7 @@ func (s *stream) start() error {
 	l.mu.Lock()
 	l.streams[s] = struct{}{}
 	l.mu.Unlock()
-	if s.tag != "" && s.src.Kind != driver.Existing {
+	if s.served {
 		s.sides.start()
 	}
 	if !l.spawn(s.run) {
@@ -162,6 +163,9 @@ func (s *stream) run() {
 	s.sides.running.Wait()
 
 	l := s.link
+	if s.served {
+		l.keeper.dismiss(&s.src)
+	}
 	l.mu.Lock()
 	delete(l.streams, s)
 	l.mu.Unlock()

@@ -17,6 +17,7 @@ const (
 	readBufferSize = 64 << 10
 	// writeBacklog is how many unwritten bytes make publishers wait.
 	writeBacklog = 1 << 20
+	yieldEvery   = 16
 )
 
 // A wire is the byte stream under the library.
@@ -40,6 +41,7 @@ type wire struct {
 
 	mu      sync.Mutex
 	backlog []byte
+	shared  bool          // the backlog is of more than one Write
 	drained chan struct{} // not nil while the backlog is full
 	err     error
 }
@@ -94,7 +96,7 @@ func (w *wire) Write(p []byte) (int, error) {
 	}
 	w.mu.Lock()
 	first := len(w.backlog) == 0
-	if w.err == nil {
+	if w.shared = !first; w.err == nil {
 		w.backlog = append(w.backlog, p...)
 		if len(w.backlog) >= writeBacklog && w.drained == nil {
 			w.drained = make(chan struct{})
@@ -117,14 +119,21 @@ func (w *wire) full() <-chan struct{} {
 
 func (w *wire) writeBacklog() {
 	var batch []byte
-	for {
+	for lone := 0; ; lone++ { // writes in a row that were not shared
 		select {
 		case <-w.wake:
 		case <-w.dropped:
 			return
 		}
-		runtime.Gosched() // goroutines that are ready to run get to share this write
+		// Yielding lets goroutines that are ready to run share this write. It wakes
+		// a thread, so a lone caller pays for it only now and then.
+		if lone < yieldEvery || lone%yieldEvery == 0 {
+			runtime.Gosched()
+		}
 		w.mu.Lock()
+		if w.shared {
+			lone, w.shared = 0, false
+		}
 		batch, w.backlog = w.backlog, batch[:0]
 		if w.drained != nil {
 			close(w.drained)

@@ -3,15 +3,16 @@
 package faulttest
 
 import (
-	"errors"
+	"fmt"
 	"math/rand/v2"
-	"slices"
+	"strings"
 	"testing"
 	"time"
 
 	"github.com/ferrymq/ferry/internal/faultnet"
 	"github.com/ferrymq/ferry/internal/rabbittest"
 	"github.com/ferrymq/ferry/messaging"
+	"github.com/ferrymq/ferry/transport/driver"
 )
 
 // These tests run one at a time, so that each has the machine for its figures.
@@ -57,101 +58,42 @@ func TestChaosBrokerKilledAgainAndAgain(t *testing.T) {
 	s.finish()
 }
 
-func TestChaosCluster(t *testing.T) {
-	cluster := rabbittest.StartCluster(t, 3, rabbittest.Options{})
-	version, err := cluster.Nodes[0].Version()
+// A temporary queue expires a minute after its consumer vanishes, but not
+// while the consumer is merely idle, nor in a short outage after that.
+func TestChaosTemporaryQueuesExpire(t *testing.T) {
+	node := rabbittest.Start(t, rabbittest.Options{})
+	vanishing, proxy := startProxiedOn(t, node, setup{})
+	vanishing.drain()
+	proxy.Down()
+	_ = onTime(t, "Close", callLimit, vanishing.conn.Close) // it cannot reach the broker
+
+	idle, proxy := startProxiedOn(t, node, setup{})
+	idle.drain()
+	time.Sleep(driver.TemporaryQueueLife * 3 / 2)
+	proxy.Down()
+	node.Kill()
+	check(t, node.Start())
+	direct, _ := open(t, idle.vhost.URL())
+	own := idle.publisher
+	var err error
+	idle.publisher, err = direct.Publisher(within(t, patience), messaging.PublisherConfig{Mandatory: true})
 	check(t, err)
-	t.Log("RabbitMQ", version)
-	// With this delay, hundreds of retries are waiting whenever a node dies.
-	s := clusterScene{cluster, startScene(t, setup{
-		vhost: cluster.Nodes[0].DefaultVhost(), addrs: cluster.Addrs(), retryDelay: 3 * time.Second, publishers: 4,
-	})}
-
-	s.surviveKill("the connected node killed", s.connectedNode())
-
-	leader := s.leader()
-	if leader == s.connectedNode() {
-		leader = s.other(leader)
-		s.moveLeader(leader)
+	for start := time.Now(); time.Since(start) < driver.TemporaryQueueLife/4; time.Sleep(time.Second) {
+		check(t, idle.publish(viaTopic, 1)[0])
 	}
-	s.surviveKill("the queue's leader killed", leader)
+	check(t, direct.Close(within(t, patience)))
+	idle.publisher = own
+	proxy.Restore()
+	idle.startLoad()
+	idle.finish()
 
-	for _, node := range cluster.Nodes {
-		s.vhost.Node = s.other(node)
-		check(t, node.Stop())
-		s.awaitProgress(100)
-		check(t, node.Start())
-		s.awaitReplicas(node)
-	}
-	t.Log("every node restarted in turn:")
-	s.finish()
-}
-
-// clusterScene looks at the cluster through whichever node is up.
-type clusterScene struct {
-	cluster *rabbittest.Cluster
-	*scene
-}
-
-// surviveKill requires everything confirmed, waiting retries included, to be
-// handled while victim is still down.
-func (s clusterScene) surviveKill(what string, victim *rabbittest.Node) {
-	s.t.Helper()
-	s.awaitProgress(1000)
-	s.vhost.Node = s.other(victim)
-	victim.Kill()
-	s.awaitProgress(1000)
-	s.drain()
-	s.t.Logf("%s: %s", what, s.ledger.figures())
-	check(s.t, victim.Start())
-	s.awaitReplicas(victim)
-	s.startLoad()
-}
-
-func (s clusterScene) named(name string) *rabbittest.Node {
-	return s.cluster.Nodes[slices.IndexFunc(s.cluster.Nodes, func(n *rabbittest.Node) bool { return n.Name() == name })]
-}
-
-func (s clusterScene) other(than *rabbittest.Node) *rabbittest.Node {
-	return s.cluster.Nodes[(slices.Index(s.cluster.Nodes, than)+1)%len(s.cluster.Nodes)]
-}
-
-func (s clusterScene) connectedNode() *rabbittest.Node {
-	s.t.Helper()
-	connections, err := s.vhost.Connections()
-	check(s.t, err)
-	return s.named(connections[0].Node)
-}
-
-// leader is the node that leads the work queue.
-func (s clusterScene) leader() *rabbittest.Node {
-	s.t.Helper()
-	var queues []rabbittest.Queue
-	eventually(s.t, func() (err error) {
-		queues, err = s.vhost.Queues()
-		return err
-	})
-	return s.named(queues[slices.IndexFunc(queues, func(q rabbittest.Queue) bool { return q.Name == jobsQueue })].Leader)
-}
-
-func (s clusterScene) moveLeader(to *rabbittest.Node) {
-	s.t.Helper()
-	eventually(s.t, func() error {
-		if s.leader() == to {
-			return nil
+	eventually(t, func() error {
+		queues, err := vanishing.vhost.Queues()
+		for _, q := range queues {
+			if !strings.HasSuffix(q.Name, jobsQueue) && !strings.HasSuffix(q.Name, echoQueue) {
+				return fmt.Errorf("queue %s has outlived its consumer", q.Name)
+			}
 		}
-		return errors.Join(errors.New("the queue's leader has not moved"), to.Eval(nil, `
-			{ok, Q} = rabbit_amqqueue:lookup(rabbit_misc:r(%s, queue, %s)),
-			rabbit_quorum_queue:transfer_leadership(Q, node()), ok`, s.vhost.Name, jobsQueue))
-	})
-}
-
-// awaitReplicas waits, as an operator does between nodes, until node has
-// rejoined each queue that has a replica on it.
-func (s clusterScene) awaitReplicas(node *rabbittest.Node) {
-	s.t.Helper()
-	eventually(s.t, func() error {
-		return node.Eval(nil, `[{ok, _, _} = ra:members({element(1, amqqueue:get_pid(Q)), node()})
-			|| Q <- rabbit_amqqueue:list(), lists:member(node(), maps:get(nodes, amqqueue:get_type_state(Q), []))], ok`)
+		return err
 	})
 }

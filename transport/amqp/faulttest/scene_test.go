@@ -56,8 +56,13 @@ type footprint struct{ goroutines, sockets, channels int }
 // startProxied starts a scene on the shared node, behind a proxy.
 func startProxied(t *testing.T, with setup) (*scene, *faultnet.Proxy) {
 	t.Helper()
-	with.vhost = rabbittest.Shared(t).Vhost(t)
-	proxy := faultnet.Start(t, with.vhost.Node.Addr())
+	return startProxiedOn(t, rabbittest.Shared(t), with)
+}
+
+func startProxiedOn(t *testing.T, node *rabbittest.Node, with setup) (*scene, *faultnet.Proxy) {
+	t.Helper()
+	with.vhost = node.Vhost(t)
+	proxy := faultnet.Start(t, node.Addr())
 	with.addrs = []string{proxy.Addr()}
 	return startScene(t, with), proxy
 }
