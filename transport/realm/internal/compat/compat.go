@@ -11,10 +11,11 @@ import (
 	"fmt"
 	"sync"
 
+	"golang.org/x/sync/semaphore"
+
 	"github.com/ferrymq/ferry/messaging"
 	"github.com/ferrymq/ferry/transport/driver"
 	"github.com/ferrymq/ferry/transport/realm/internal/endpoint"
-	"golang.org/x/sync/semaphore"
 )
 
 // New returns a Connector for the server at e.

@@ -33,9 +33,8 @@ const (
 	headerEnc = "tyo-enc"
 )
 
-// encode returns the argument of m's PRODUCE. It is always guaranteed, since
-// any other would stop a server on which some client acknowledges without
-// being durable.
+// encode returns the argument of m's PRODUCE. It is always guaranteed: only
+// then is it safe whatever other clients' subscriptions ask for.
 func encode(m *driver.Outbound, from string) []byte {
 	dst := make([]byte, 0, len(m.Body)+overhead)
 	dst = sio.AppendString(append(dst, `{"event":`...), m.Topic)

@@ -20,9 +20,9 @@ import (
 // allows time for that before it reports the name offline.
 const (
 	probeEvent      = "ferry-watch"
-	probeWait       = time.Second
+	probeWait       = 2 * time.Second
 	reannounceAfter = 2 * time.Second
-	offlineAfter    = reannounceAfter + time.Second
+	offlineAfter    = reannounceAfter + probeWait
 	// reprobeEvery renews the subscription, which the server drops when it
 	// forgets a producer.
 	reprobeEvery = 5 * time.Second

@@ -21,7 +21,7 @@ const (
 )
 
 func weigh(m *messaging.Message) int {
-	size := overhead + len(m.Body)
+	size := overhead + len(m.Body) + len(m.Topic) + len(m.ContentType)
 	for name, value := range m.Headers {
 		size += len(name) + len(value)
 	}
@@ -62,7 +62,7 @@ func doubting(err error) error {
 
 // produce sends one message of b. After an error, it was not sent.
 func (l *link) produce(ctx context.Context, m *driver.Outbound, b *driver.Batch) (*round, error) {
-	if m.Topic == "" { // and a PRODUCE with no event would stop the server
+	if m.Topic == "" {
 		return nil, unsupported("a message to a Queue, or a reply", "publish to a Topic, and share the work with a Group")
 	}
 	weight := int64(min(weigh(&m.Message), sendWindow))

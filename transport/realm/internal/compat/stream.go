@@ -130,7 +130,7 @@ func (st *stream) handle(s *socket, name string, arg []byte, attachments [][]byt
 	}
 	if h := st.admit(s, &e); h != nil {
 		e.decode(attachments, h.in)
-		h.weight = weigh(&h.in.Message)
+		h.weight = weigh(&h.in.Message) + len(e.from)
 		st.hold(h)
 		st.awaitRoom(s)
 	}

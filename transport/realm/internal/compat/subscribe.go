@@ -29,8 +29,7 @@ const (
 	nobody                 = nobodyHead + "-" + nobodyTail
 )
 
-// A subscription is the argument of SUBSCRIBE. Ack without Durable would stop
-// the server.
+// A subscription is the argument of SUBSCRIBE. Ack is safe only with Durable.
 type subscription struct {
 	Event      string `json:"event"`
 	Producer   string `json:"producer"`
