@@ -29,10 +29,10 @@ type Options struct {
 	// Store keeps durable queues, exchanges, bindings and metadata.
 	Store Store
 
-	// MaxQueueBytes bounds each queue that is not stored, with its retries and
-	// dead letters, and MaxMemoryBytes all of them together. Past either, a
-	// publish to such a queue is a messaging.ErrUnconfirmed. Zero is 64 MiB
-	// and 1 GiB.
+	// MaxQueueBytes bounds each queue in memory, with its retries and dead
+	// letters, and MaxMemoryBytes all of them together. Past either, a queue
+	// spills into the Store or, if there is none, refuses a publish with
+	// messaging.ErrUnconfirmed. Zero is 64 MiB and 1 GiB.
 	MaxQueueBytes, MaxMemoryBytes int
 	// MaxQueues bounds the number of queues, and of topic bindings. Zero is
 	// no limit.

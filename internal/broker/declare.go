@@ -134,7 +134,7 @@ func (s *Session) createQueue(spec messaging.Queue) (_ *queue, err error) {
 		q.owner = s
 		s.exclusive[q] = struct{}{}
 	}
-	if q.stored {
+	if q.kept {
 		b.define(queueKey+spec.Name, encodeDefinition(storedQueue{q.id, spec}))
 	}
 	return q, nil

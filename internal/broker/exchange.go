@@ -89,7 +89,7 @@ func (bound *binding) durable() bool {
 		return false
 	}
 	if bound.queue != nil {
-		return bound.queue.stored
+		return bound.queue.kept
 	}
 	return !bound.exchange.spec.Transient
 }

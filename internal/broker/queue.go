@@ -19,7 +19,8 @@ type queue struct {
 	id         uint64
 	spec       messaging.Queue
 	limits     limits
-	stored     bool
+	kept       bool     // it outlasts a restart
+	stored     bool     // its messages are in the Store: it is kept, or has spilled
 	owner      *Session // of an exclusive queue
 	forReplies bool
 	bindings   map[string]*binding
@@ -48,12 +49,25 @@ func (b *Broker) addQueue(id uint64, spec messaging.Queue, l limits) *queue {
 		bindings: map[string]*binding{},
 		streams:  map[*Stream]struct{}{},
 	}
-	q.stored = b.opts.Store != nil && q.durable()
-	q.ready, q.dead = q.newLane(ReadyLane), q.newLane(DeadLane)
-	q.ready.alarm.ring, q.expiry.ring = q.wake, q.delete
+	q.kept = b.opts.Store != nil && q.durable()
+	q.stored, q.expiry.ring = q.kept, q.delete
+	q.openLanes()
 	b.queues[spec.Name] = q
 	q.renew()
 	return q
+}
+
+func (q *queue) openLanes() {
+	q.ready, q.dead = q.newLane(ReadyLane), q.newLane(DeadLane)
+	q.ready.alarm.ring = q.wake
+}
+
+func (q *queue) deleteLanes() {
+	q.ready.delete()
+	q.dead.delete()
+	for _, l := range q.retries {
+		l.delete()
+	}
 }
 
 func (q *queue) durable() bool { return !q.spec.Transient && !q.spec.Exclusive }
@@ -87,15 +101,13 @@ func (q *queue) renew() {
 
 // admit adds a published message, unless the queue is full.
 func (q *queue) admit(e Entry) error {
-	opts := &q.b.opts
 	if limit := q.limits.maxLength; limit >= 0 && !q.limits.dropHead && q.length() >= limit {
 		if q.deliver(); q.length() >= limit {
 			return fmt.Errorf("%w: queue %q is full at its MaxLength of %d", messaging.ErrUnconfirmed, q.spec.Name, limit)
 		}
 	}
-	if !q.stored && (q.bytes >= opts.MaxQueueBytes || q.b.unstored >= opts.MaxMemoryBytes) {
-		return fmt.Errorf("%w: queue %q is full: a queue in memory holds %d bytes, and all of them %d; consume it, or purge it and its dead letters",
-			messaging.ErrUnconfirmed, q.spec.Name, opts.MaxQueueBytes, opts.MaxMemoryBytes)
+	if err := q.makeRoom(); err != nil {
+		return err
 	}
 	q.enqueue(e)
 	return nil
@@ -302,14 +314,10 @@ func (q *queue) delete() {
 	for _, bound := range q.bindings {
 		b.unbind(bound)
 	}
-	q.ready.delete()
-	q.dead.delete()
-	for _, l := range q.retries {
-		l.delete()
-	}
+	q.deleteLanes()
 	q.consumers, q.returned, q.retries = nil, nil, nil
 	q.charge(-q.bytes)
-	if q.stored {
+	if q.kept {
 		b.forget(queueKey + q.spec.Name)
 	}
 }

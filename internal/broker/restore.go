@@ -63,10 +63,16 @@ func (b *Broker) restore() error {
 	for _, q := range byID {
 		q.ready.ID, q.dead.ID = b.nextID(), b.nextID()
 	}
+	var spilled []LaneChange
 	for _, state := range lanes {
 		if q := byID[state.Queue]; q != nil {
 			q.restoreLane(state)
+		} else { // a transient queue had spilled
+			spilled = append(spilled, LaneChange{LaneInfo: state.LaneInfo, Deleted: true})
 		}
+	}
+	if len(spilled) > 0 {
+		_ = store.Commit(&Changes{Lanes: spilled}) // failing that, they go at the next start
 	}
 	return nil
 }

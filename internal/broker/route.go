@@ -24,7 +24,7 @@ type Batch struct {
 // its slices. It waits only while too much is unwritten, until ctx ends.
 //
 // done may be nil. It is called once, with no lock held, and must not block.
-// It gets what driver.Link.Send would return, once the stored queues that the
+// It gets what driver.Link.Send would return, once the durable queues that the
 // batch reached have it on disk: during Publish if there are none. So batches
 // may complete out of order.
 func (s *Session) Publish(ctx context.Context, batch Batch, done func(error)) {
@@ -80,7 +80,7 @@ func confirmation(routingErr error, done func(error)) func(error) {
 	}
 }
 
-// publish reports whether any message reached a stored queue.
+// publish reports whether any message reached a queue that outlasts a restart.
 func (b *Broker) publish(batch Batch) (stored bool, _ error) {
 	if b.blocked != "" {
 		b.stats.Refused += uint64(len(batch.Records))
@@ -96,7 +96,7 @@ func (b *Broker) publish(batch Batch) (stored bool, _ error) {
 		for _, q := range targets {
 			if full := q.admit(e); full != nil {
 				err = full
-			} else if q.stored {
+			} else if q.kept {
 				stored = true
 			}
 		}

@@ -24,6 +24,7 @@ type rig struct {
 	*broker.Session
 	dir    string
 	opts   Options
+	limits broker.Options
 	wrap   func(broker.Store) broker.Store
 	store  *Store
 	broker *broker.Broker
@@ -51,7 +52,8 @@ func (r *rig) open() {
 	if r.wrap != nil {
 		realm = r.wrap(realm)
 	}
-	r.broker, err = broker.New(broker.Options{Store: realm})
+	r.limits.Store = realm
+	r.broker, err = broker.New(r.limits)
 	r.check(err)
 	r.Session = r.broker.Connect("", nil)
 }
