@@ -6,6 +6,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -57,8 +58,8 @@ type library func(ctx context.Context, c *client, url string, l load, handled fu
 func (c *client) onClose(f func() error) { c.cleanups = append(c.cleanups, f) }
 
 func (c *client) close() (err error) {
-	for i := len(c.cleanups) - 1; i >= 0; i-- {
-		err = errors.Join(err, c.cleanups[i]())
+	for _, cleanup := range slices.Backward(c.cleanups) {
+		err = errors.Join(err, cleanup())
 	}
 	return err
 }

@@ -13,7 +13,7 @@ import (
 // dialSocketIO connects as a tyo-mq client does, sends the given events and
 // waits until the server has handled them. Later events go to onEvent.
 func dialSocketIO(ctx context.Context, c *client, url string, onEvent func(args []byte), events ...string) (*websocket.Conn, error) {
-	ws, _, err := websocket.Dial(ctx, strings.Replace(url, "realm://", "ws://", 1)+"/socket.io/?EIO=4&transport=websocket", nil) //nolint:bodyclose // Dial owns the body
+	ws, _, err := websocket.Dial(ctx, strings.Replace(url, "realm://", "ws://", 1)+"/socket.io/?EIO=4&transport=websocket", nil)
 	if err != nil {
 		return nil, err
 	}

@@ -24,7 +24,7 @@ func TestURLsAsPeopleTypeThem(t *testing.T) {
 
 func TestBadURLsNameTheCauseAndNoSecret(t *testing.T) {
 	for url, cause := range map[string]string{
-		" \n":                      "empty",
+		"\t\n":                     "empty",
 		`"amqp://u:hunter2@host"`:  "quotes",
 		"u:hunter2@localhost:5672": "no scheme",
 		"kafka://u:hunter2@host":   `unknown URL scheme "kafka"`,

@@ -91,7 +91,7 @@ func (c *connection) keep(ctx context.Context, r *resource) error {
 
 func (r *resource) setUpOn(ctx context.Context, l *link) (*hold, error) {
 	if r.needs != nil {
-		if _, err := r.needs.await(ctx, l); err != nil {
+		if err := r.needs.await(ctx, l); err != nil {
 			return nil, err
 		}
 	}
@@ -159,7 +159,7 @@ func (r *resource) restore(life context.Context, pause *backoff) *hold {
 
 func (r *resource) restoreOn(life context.Context, l *link) (*hold, error) {
 	if r.needs != nil { // before taking a slot, which the other may be waiting for
-		if _, err := r.needs.await(life, l); err != nil {
+		if err := r.needs.await(life, l); err != nil {
 			return nil, err
 		}
 	}
@@ -201,7 +201,7 @@ func (r *resource) tried(l *link) {
 }
 
 // await waits until r is set up on l.
-func (r *resource) await(ctx context.Context, l *link) (*hold, error) {
+func (r *resource) await(ctx context.Context, l *link) error {
 	for {
 		changed := r.changed.next()
 		r.conn.mu.Lock()
@@ -209,16 +209,16 @@ func (r *resource) await(ctx context.Context, l *link) (*hold, error) {
 		r.conn.mu.Unlock()
 		switch {
 		case abandoned:
-			return nil, fault
+			return fault
 		case h != nil && h.link == l:
-			return h, nil
+			return nil
 		}
 		select {
 		case <-changed:
 		case <-l.done:
-			return nil, l.loss()
+			return l.loss()
 		case <-ctx.Done():
-			return nil, because(ended(ctx), fault)
+			return because(ended(ctx), fault)
 		}
 	}
 }

@@ -199,7 +199,7 @@ func (r *rpc) attempt(ctx context.Context, out *driver.Outbound) (messaging.Mess
 	}
 	l, err := r.conn.awaitLink(ctx, r.open, r.conn.unwritable)
 	if err == nil {
-		_, err = r.resource.await(ctx, l)
+		err = r.resource.await(ctx, l)
 	}
 	if err != nil {
 		return messaging.Message{}, err

@@ -34,7 +34,7 @@ func handlerOf(ctx context.Context) *subscription {
 func (co *consumer) subscribe(ctx context.Context, src driver.Source, h messaging.Handler) (*subscription, error) {
 	s := &subscription{conn: co.conn, consumer: co, source: src, started: make(chan struct{})}
 	s.queue.Store(&src.Queue)
-	s.dispatcher.init(s)
+	s.init(s)
 	s.resource = &resource{
 		label: fmt.Sprintf("subscription to queue %q", src.Queue),
 		needs: co.name.upkeep(), setUp: s.consume, failed: s.failed,
@@ -48,7 +48,7 @@ func (co *consumer) subscribe(ctx context.Context, src driver.Source, h messagin
 		return m.Handle
 	})
 	s.shutdown = newShutdown(s.conn.shutdown.cleanup)
-	s.dispatcher.start(h)
+	s.start(h)
 	co.subscriptions.add(s)
 	close(s.started)
 	return s, nil
