@@ -37,8 +37,13 @@ type process struct {
 }
 
 func start(t *testing.T, url string, args ...string) process {
+	return startUnder(t, url, must(os.Executable()), args...)
+}
+
+// startUnder starts a program, for which this test's executable is the command.
+func startUnder(t *testing.T, url, program string, args ...string) process {
 	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
-	p := process{Cmd: exec.CommandContext(ctx, must(os.Executable()), args...), t: t}
+	p := process{Cmd: exec.CommandContext(ctx, program, args...), t: t}
 	p.Env = append(os.Environ(), "FERRY_TEST_MAIN=1", "FERRY_URL="+url, "GORACE=atexit_sleep_ms=0")
 	p.Dir = t.TempDir()
 	p.stdin, p.stdout, p.stderr = must(p.StdinPipe()), must(p.StdoutPipe()), must(p.StderrPipe())
@@ -181,6 +186,53 @@ func TestClosedPipeLosesNothing(t *testing.T) {
 		p.exits(cli.ExitClosedPipe)
 		rest := start(t, url, "subscribe", "--queue", "jobs", "--count", fmt.Sprint(n-len(head)), "--idle", "10s").exits(cli.ExitOK)
 		checkOnceEach(t, rest+strings.Join(head, "\n"), n)
+	})
+}
+
+// wantLeft checks that the queue still has the numbers from taken up to n, and no others.
+func wantLeft(t *testing.T, url string, taken, n int) {
+	t.Helper()
+	lines := start(t, url, "subscribe", "--queue", "jobs", "--count", fmt.Sprint(n-taken), "--idle", "10s").exits(cli.ExitOK)
+	for i := range taken {
+		lines += fmt.Sprintln(i)
+	}
+	checkOnceEach(t, lines, n)
+}
+
+func TestSlowReaderLosesNothing(t *testing.T) {
+	if runtime.GOOS != "linux" {
+		t.Skip("only Linux tells a writer what has been read")
+	}
+	t.Parallel()
+	const n = 50
+	t.Run("in a pipeline", func(t *testing.T) {
+		t.Parallel()
+		url := brokertest.Realm(t)
+		publishNumbers(t, url, n)
+		p := startUnder(t, url, "sh", "-c", `"$0" subscribe --queue jobs --count 40 | (head -1; sleep 1; head -2)`, must(os.Executable()))
+		if got := p.exits(0); got != "0\n1\n2\n" {
+			t.Fatalf("head got %q", got)
+		}
+		wantLeft(t, url, 3, n)
+	})
+	t.Run("that started the command", func(t *testing.T) {
+		t.Parallel()
+		url := brokertest.Realm(t)
+		publishNumbers(t, url, n)
+		p := start(t, url, "subscribe", "--queue", "jobs")
+		p.awaitLine(p.stdout, "0")
+		time.Sleep(time.Second) // long enough for the rest to be written ahead
+		p.awaitLine(p.stdout, "2")
+		p.stdout.Close()
+		p.exits(cli.ExitClosedPipe)
+		wantLeft(t, url, 3, n)
+	})
+	t.Run("that leaves while the queue is empty", func(t *testing.T) {
+		t.Parallel()
+		p := start(t, brokertest.Realm(t), "subscribe", "--queue", "jobs")
+		p.awaitLine(p.stderr, "subscribed")
+		p.stdout.Close()
+		p.exits(cli.ExitClosedPipe)
 	})
 }
 

@@ -1,9 +1,12 @@
 package cli
 
 import (
+	"fmt"
 	"io"
 	"io/fs"
 	"os"
+	"path/filepath"
+	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -22,9 +25,21 @@ func watchPipe(out io.Writer) pipe {
 	return pipeDescriptor(f.Fd())
 }
 
-func (fd pipeDescriptor) unread() bool {
-	n, err := unix.IoctlGetUint32(int(fd), unix.TIOCINQ) // FIONREAD
-	return err == nil && n > 0
+func (fd pipeDescriptor) unread() int {
+	n, _ := unix.IoctlGetUint32(int(fd), unix.TIOCINQ) // FIONREAD, which every pipe has
+	return int(n)
+}
+
+func (fd pipeDescriptor) leadsToParent() bool {
+	own, err := os.Readlink(fmt.Sprintf("/proc/self/fd/%d", fd))
+	parents, _ := filepath.Glob(fmt.Sprintf("/proc/%d/fd/*", os.Getppid()))
+	return err == nil && slices.ContainsFunc(parents, func(link string) bool {
+		if target, _ := os.Readlink(link); target != own {
+			return false
+		}
+		info, err := os.Lstat(link) // its mode is how the descriptor was opened
+		return err == nil && info.Mode()&unix.S_IRUSR != 0
+	})
 }
 
 func (fd pipeDescriptor) abandoned(wait time.Duration) bool {

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -14,7 +15,11 @@ import (
 	"github.com/ferrymq/ferry/messaging"
 )
 
-const subscribePrefetch = 256
+const (
+	subscribePrefetch = 256
+	// parentPrefetch is how many messages may lie unread in a pipe: see handoff.
+	parentPrefetch = 1024
+)
 
 type subscribeFlags struct {
 	config  messaging.SubscriptionConfig
@@ -87,9 +92,13 @@ func (a *app) subscribe(ctx context.Context, f subscribeFlags) error {
 	if err := f.check(); err != nil {
 		return err
 	}
-	f.config.Prefetch = min(cmp.Or(int(f.count), subscribePrefetch), subscribePrefetch)
+	output, prefetch := newHandoff(a.Stdout), subscribePrefetch
+	if output.toParent {
+		prefetch = parentPrefetch
+	}
+	f.config.Prefetch = min(cmp.Or(int(f.count), prefetch), prefetch)
 	return a.withBroker(ctx, func(s session) error {
-		p := &printer{app: a, flags: f, output: newHandoff(a.Stdout), subscribed: make(chan struct{}), stopped: make(chan struct{})}
+		p := &printer{app: a, flags: f, output: output, subscribed: make(chan struct{}), stopped: make(chan struct{})}
 		if err := p.start(ctx, s); err != nil {
 			return err
 		}
@@ -134,6 +143,9 @@ func (p *printer) start(ctx context.Context, s session) error {
 		return err
 	}
 	if p.subscription, err = consumer.Subscribe(ctx, p.flags.config, p.handle); err != nil {
+		if p.flags.config.Existing {
+			return rewordNotFound(err, p.flags.config.Queue, s)
+		}
 		return err
 	}
 	source := fmt.Sprintf("queue %q", p.subscription.Queue())
@@ -153,7 +165,8 @@ func (p *printer) handle(ctx context.Context, d *messaging.Delivery) (messaging.
 	<-p.subscribed
 	p.activity.Add(1)
 	defer p.activity.Add(1)
-	if err := p.output.write(p.render(d)); err != nil {
+	status, err := p.output.write(ctx, d, p.render(d))
+	if err != nil {
 		p.stop(ctx, outputError(err))
 		return messaging.Requeue, messaging.ErrClosed // while closing, that uses up no attempt
 	}
@@ -165,7 +178,7 @@ func (p *printer) handle(ctx context.Context, d *messaging.Delivery) (messaging.
 	if p.written.Add(1) == int64(p.flags.count) {
 		p.stop(ctx, nil)
 	}
-	return messaging.Ack, nil
+	return status, nil
 }
 
 // stop makes the message in hand the last.
@@ -188,48 +201,73 @@ func (p *printer) render(d *messaging.Delivery) []byte {
 
 // wait returns once the subscription is over and drained.
 func (p *printer) wait(ctx context.Context, s session) error {
-	idle := p.awaitEnd(ctx, s)
+	why := p.awaitEnd(ctx, s)
 	closing, cancel := p.uninterrupted(ctx)
 	defer cancel()
+	if p.output.end() {
+		cancel() // so that Close hands them back, and does not wait for them
+		_ = p.subscription.Close(closing)
+		return outputError(syscall.EPIPE)
+	}
 	closeErr := p.subscription.Close(closing)
 	select {
 	case <-p.stopped:
 		return cmp.Or(p.failure, closeErr)
 	default:
 	}
-	if err := cmp.Or(p.subscription.Err(), closeErr); err != nil || p.flags.count == 0 {
+	switch err := cmp.Or(p.subscription.Err(), closeErr); {
+	case err == nil && why == readerGone:
+		return outputError(syscall.EPIPE)
+	case err != nil || p.flags.count == 0:
 		return err
 	}
 	got := fmt.Sprintf("%d of %s", p.written.Load(), plural(int(p.flags.count), "message"))
-	if idle {
+	if why == idle {
 		return fmt.Errorf("only %s came before --idle ran out", got)
 	}
 	return fmt.Errorf("%w after %s", context.Canceled, got)
 }
 
-// awaitEnd waits for an interrupt, the subscription's end, or --idle. Time
-// spent on a slow reader or on a lost link is not idle.
-func (p *printer) awaitEnd(ctx context.Context, s session) (idle bool) {
+// An ending is why awaitEnd returned.
+type ending int
+
+const (
+	over ending = iota // interrupted, or the subscription has stopped
+	idle
+	readerGone
+)
+
+// awaitEnd waits until there is no more to do. Time spent on a slow reader or
+// on a lost link is not idle.
+func (p *printer) awaitEnd(ctx context.Context, s session) ending {
 	const looksPerIdle = 10
-	var look <-chan time.Time
+	var look, lookAtPipe <-chan time.Time
 	if p.flags.idle > 0 {
 		look = time.Tick(max(time.Duration(p.flags.idle)/looksPerIdle, time.Millisecond))
+	}
+	if p.output.pipe != nil {
+		lookAtPipe = time.Tick(100 * time.Millisecond)
 	}
 	for seen, quietLooks := int64(0), 0; quietLooks < looksPerIdle; {
 		select {
 		case <-ctx.Done():
-			return false
+			return over
 		case <-p.subscription.Done():
-			return false
+			return over
 		case <-p.stopped:
-			return false
+			return over
+		case <-lookAtPipe:
+			if p.output.acknowledgeRead(); p.output.abandoned() {
+				return readerGone
+			}
 		case <-look:
-		}
-		quietLooks++
-		health := s.Health()
-		if now := p.activity.Load(); now != seen || now%2 == 1 || health != nil && !errors.Is(health, messaging.ErrBlocked) {
-			seen, quietLooks = now, 0
+			quietLooks++
+			now, health := p.activity.Load(), s.Health()
+			writing := now != seen || now%2 == 1 || p.output.acknowledgeRead() == p.flags.config.Prefetch
+			if writing || health != nil && !errors.Is(health, messaging.ErrBlocked) {
+				seen, quietLooks = now, 0
+			}
 		}
 	}
-	return true
+	return idle
 }
