@@ -24,8 +24,10 @@ type alteration struct {
 	// stream wraps each stream but those of replies.
 	stream func(l driver.Link, s driver.Stream) driver.Stream
 	// link wraps each link, last.
-	link  func(l fullLink) driver.Link
-	lacks driver.Feature
+	link func(l fullLink) driver.Link
+	// network wraps each connection's Network.
+	network func(Network) Network
+	lacks   driver.Feature
 }
 
 type fullLink interface {
@@ -39,6 +41,9 @@ func (a alteration) apply(h Harness) Harness {
 	h.Lacks |= a.lacks
 	h.Dial = func(t testing.TB, cfg transport.Config) (driver.Connector, Network) {
 		connector, network := dial(t, cfg)
+		if a.network != nil {
+			network = a.network(network)
+		}
 		return alteredConnector{connector, a}, network
 	}
 	return h

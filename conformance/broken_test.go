@@ -95,6 +95,15 @@ var brokenDrivers = []brokenDriver{
 	{"LeaksAGoroutine", draining, false, func(t *testing.T) alteration {
 		return wrapping(func(*alteredStream, driver.Link) { go func() { <-t.Context().Done() }() })
 	}},
+	{"LeaksASocket", draining, false, stateless(alteration{network: func(n Network) Network { return neverEmpty{n} }})},
+	{"HangsInClose", draining, false, func(t *testing.T) alteration {
+		return wrapping(func(s *alteredStream, _ driver.Link) {
+			s.close = func(ctx context.Context) error {
+				<-t.Context().Done()
+				return s.Stream.Close(ctx)
+			}
+		})
+	}},
 	{"CriesWolf", reporting, false, stateless(alteration{connected: func(l driver.LinkListener) { l.Warn(errBoom) }})},
 	{"IgnoresPassive", refusing, false, stateless(alteration{link: func(l fullLink) driver.Link { return activeDeclarer{l} }})},
 }
@@ -312,6 +321,10 @@ func (l destructiveLister) DeadLetters(ctx context.Context, queue string, limit 
 	}
 	return letters, errOf(l.Discard(ctx, queue))
 }
+
+type neverEmpty struct{ Network }
+
+func (neverEmpty) Links() int { return 1 }
 
 type undyingLink struct{ fullLink }
 

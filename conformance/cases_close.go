@@ -246,18 +246,27 @@ func checkSelfClose(s *scene, result error, rest ...string) {
 // nothing shows. No verdict on a good transport depends on its being enough.
 func letDrainBegin() { time.Sleep(brief) }
 
-// checkHandsBack closes a subscription that has received more than it has
-// started. Each message must be handled once, as a first attempt.
-func checkHandsBack(s *scene) {
-	c, bodies, release := s.connect(), numbered("m", 10), s.gate()
-	cfg := subConfig{Queue: c.newQueue(bodies...)}
-	tp := c.handle(cfg, release.ack)
-	tp.expect(bodies[0])
+// closeWhileHandling subscribes, and closes the subscription while its handler
+// is busy with the first message.
+func (p *peer) closeWhileHandling(cfg subConfig, first string) *tap {
+	p.s.t.Helper()
+	release := p.s.gate()
+	tp := p.handle(cfg, release.ack)
+	tp.expect(first)
 	closing := tp.startClose()
 	letDrainBegin()
 	release.open()
 	closing.succeeds()
-	after := c.subscribe(subConfig{Queue: cfg.Queue})
+	return tp
+}
+
+// checkHandsBack closes a subscription that has received more than it has
+// started. Each message must be handled once, as a first attempt.
+func checkHandsBack(s *scene) {
+	c, bodies := s.connect(), numbered("m", 10)
+	cfg := subConfig{Queue: c.newQueue(bodies...)}
+	tp := c.closeWhileHandling(cfg, bodies[0])
+	after := c.subscribe(cfg)
 	for _, a := range after.expectAnyOrder(bodies[len(tp.seen()):]...) {
 		s.equal("Attempt", a.Attempt, 1)
 	}

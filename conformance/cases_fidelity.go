@@ -149,18 +149,32 @@ var fidelityCases = []testCase{
 	}))},
 	{fidelity, "ForeignMessageSurvivesRetryAndReplay", withAdmin(func(s *scene) {
 		c := s.connect()
-		queue := c.newQueue()
-		if s.h.PublishForeign != nil {
-			s.h.PublishForeign(s.t, queue, []byte("a"))
-		} else {
-			c.send(message{Queue: queue, Body: []byte("a"), ID: "id", Headers: map[string]string{"x-first-death-queue": "other"}})
-		}
+		queue := c.queueWithForeign("a")
 		first := checkSurvives(c, queue)
 		s.equal("Queue", first.Queue, queue)
 		for name := range first.Headers {
 			s.equal("the header "+name+" is one that cannot be published again", driver.ReservedHeader(name), false)
 		}
 	})},
+	{fidelity, "ForeignMessageIsRetriedOnAnExistingQueue", func(s *scene) {
+		c := s.connect()
+		tp := c.handle(subConfig{Queue: c.queueWithForeign("a"), Existing: true, Retry: soon}, atFirst(always(messaging.Requeue, errBoom)))
+		first := tp.attempt("a", 1)
+		s.equal("the retry's Headers", tp.attempt("a", 2).Headers, first.Headers)
+	}},
+}
+
+// queueWithForeign is newQueue with one message from another client, or from
+// Ferry with a broker's header if the transport has no other clients.
+func (p *peer) queueWithForeign(body string) string {
+	p.s.t.Helper()
+	queue := p.newQueue()
+	if publish := p.s.h.PublishForeign; publish != nil {
+		publish(p.s.t, queue, []byte(body))
+	} else {
+		p.send(message{Queue: queue, Body: []byte(body), ID: "id", Headers: map[string]string{"x-first-death-queue": "other"}})
+	}
+	return queue
 }
 
 // fullMessage gives an addressed message every property that all brokers take.

@@ -169,14 +169,9 @@ var settleCases = []testCase{
 		c.expectNoMore(c.subscribe(cfg))
 	}},
 	{draining, "NoAckLosesNothingAtClose", func(s *scene) {
-		c, bodies, release := s.connect(), numbered("m", 10), s.gate()
+		c, bodies := s.connect(), numbered("m", 10)
 		cfg := subConfig{Queue: c.newQueue(bodies...), NoAck: true, Prefetch: 4}
-		tp := c.handle(cfg, release.ack)
-		tp.expect(bodies[0])
-		closing := tp.startClose()
-		letDrainBegin()
-		release.open()
-		closing.succeeds()
+		tp := c.closeWhileHandling(cfg, bodies[0])
 		// A message that crosses with the end of intake comes back as
 		// Redelivered, and NoAck then makes it a dead letter.
 		after := c.subscribe(cfg)

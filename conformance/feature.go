@@ -21,6 +21,8 @@ func withExchanges(check func(*scene)) func(*scene) {
 			c.try(onExchange(name, "key", "a")),
 			c.admin.Declare(s.ctx, exchange),
 			c.admin.Declare(s.ctx, binding),
+			c.admin.Unbind(s.ctx, binding.Bindings[0]),
+			c.admin.DeleteExchange(s.ctx, name),
 			errOf(c.conn.Publisher(s.ctx, pubConfig{Topology: exchange})),
 			c.trySubscribe(subConfig{Queue: s.queue("q"), Topology: exchange}))
 	}

@@ -41,6 +41,9 @@ type Harness struct {
 
 // A Network carries the links of one connection. The suite crashes a process
 // by taking its Network down for good.
+//
+// If it also has a method Links() int that counts its open sockets, as [TCP]'s
+// does, the suite checks that closing the connection leaves none.
 type Network interface {
 	// Cut drops the live links with no goodbye, in a way that both ends
 	// notice. New links may be made at once.

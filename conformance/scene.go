@@ -83,45 +83,6 @@ func newScene(t testing.TB, h Harness, p promise) *scene {
 	return s
 }
 
-// strike closes what the case opened and deletes what it left at the broker.
-func (s *scene) strike() {
-	s.finish()
-	ctx, cancel := context.WithTimeout(context.Background(), s.patience)
-	defer cancel()
-	for _, p := range s.peers {
-		if p.conn.Health() != nil {
-			p.crash()
-		} else {
-			s.tidy(p.conn.Close(ctx))
-		}
-	}
-	s.tasks.Wait()
-	if s.h.LacksAdmin || len(s.queues)+len(s.exchanges) == 0 {
-		return
-	}
-
-	connector, _ := s.h.Dial(s.t, s.h.Config)
-	conn, err := s.h.Config.OpenConnector(ctx, connector)
-	if err != nil {
-		s.tidy(err)
-		return
-	}
-	for queue := range s.queues {
-		s.tidy(conn.Admin().DeleteQueue(ctx, queue))
-	}
-	for exchange := range s.exchanges {
-		s.tidy(conn.Admin().DeleteExchange(ctx, exchange))
-	}
-	s.tidy(conn.Close(ctx))
-}
-
-// tidy reports a failure to clean up, unless it may follow from an earlier one.
-func (s *scene) tidy(err error) {
-	if err != nil && !s.t.Failed() {
-		s.t.Errorf("%v is broken: cleaning up after the case: %v", draining, err)
-	}
-}
-
 // name returns a name that no other case uses.
 func (s *scene) name(label string) string { return s.id + "-" + label }
 
