@@ -123,7 +123,7 @@ func (q *queue) enqueue(e Entry) {
 		}
 	}
 	q.ready.push(e)
-	if q.ready.len == 1 || len(q.consumers) > 0 || q.overflows() {
+	if q.ready.len == 1 || q.overflows() { // behind a backlog, it is the consumers that wake the queue
 		q.wake()
 	}
 }

@@ -144,7 +144,8 @@ func (s *Session) queue(name string) (*queue, error) {
 	return q, nil
 }
 
-// lockQueue is lock and queue. It holds the lock only if it succeeds.
+// lockQueue is lock and queue, and brings the queue up to date. It holds the
+// lock only if it succeeds.
 func (s *Session) lockQueue(name string) (*queue, error) {
 	if err := s.lock(); err != nil {
 		return nil, err
@@ -152,6 +153,11 @@ func (s *Session) lockQueue(name string) (*queue, error) {
 	q, err := s.queue(name)
 	if err != nil {
 		s.b.mu.Unlock()
+		return nil, err
 	}
-	return q, err
+	for _, st := range q.consumers {
+		st.collectAcks()
+	}
+	q.deliver()
+	return q, nil
 }

@@ -39,6 +39,7 @@ type Stream struct {
 	source   Source
 	listener driver.StreamListener
 	inbox    driver.Inbox[Delivery]
+	acks     lazyAcks
 
 	consuming bool
 	ended     atomic.Bool // Next reads it without the lock
@@ -130,9 +131,9 @@ func (st *Stream) Next() (Delivery, bool) {
 	if st.ended.Load() {
 		return Delivery{}, false
 	}
-	d, ok := st.inbox.Take()
+	d, ok := st.take()
 	if ok && st.source.NoAck {
-		st.Settle(driver.Settlement{Tag: d.Tag})
+		st.Ack(d.Tag)
 	}
 	return d, ok
 }
@@ -181,27 +182,31 @@ func (st *Stream) release(tag uint64) (e Entry, ok bool) {
 // Settle carries out settlements. It ignores a tag that the stream does not
 // hold, and an unknown Outcome.
 func (st *Stream) Settle(settlements ...driver.Settlement) {
-	q := st.q
-	q.b.mu.Lock()
-	defer q.b.unlock()
+	st.q.b.mu.Lock()
+	defer st.q.b.unlock()
+	st.collectAcks()
 	for _, s := range settlements {
-		if s.Outcome > driver.Dead {
-			continue
+		if s.Outcome <= driver.Dead {
+			st.settle(s)
 		}
-		e, ok := st.release(s.Tag)
-		switch {
-		case !ok:
-		case s.Outcome == driver.Ack:
-			q.b.stats.Acked++
-			q.ready.remove(&e, gone)
-		case s.Outcome == driver.Retry:
-			q.retry(e, s.Delay)
-		case st.source.Kind == driver.Existing:
-			q.die(e, s.Reason)
-			q.discard(e, true)
-		default:
-			q.bury(e, s.Reason)
-		}
+	}
+}
+
+func (st *Stream) settle(s driver.Settlement) {
+	q := st.q
+	e, ok := st.release(s.Tag)
+	switch {
+	case !ok:
+	case s.Outcome == driver.Ack:
+		q.b.stats.Acked++
+		q.ready.remove(&e, gone)
+	case s.Outcome == driver.Retry:
+		q.retry(e, s.Delay)
+	case st.source.Kind == driver.Existing:
+		q.die(e, s.Reason)
+		q.discard(e, true)
+	default:
+		q.bury(e, s.Reason)
 	}
 	if st.consuming && q.length() > 0 {
 		q.wake()
@@ -242,6 +247,7 @@ func (st *Stream) end(lost bool) {
 		return
 	}
 	st.cancel()
+	st.collectAcks()
 	q, back := st.q, make([]Entry, 0, st.unsettled)
 	for _, h := range st.held {
 		if h.Record == "" {

@@ -205,7 +205,10 @@ func (c *connection) unavailable(l *link) error {
 
 // unwritable says why nothing can be published on l, if nothing can.
 func (c *connection) unwritable(l *link) error {
-	return cmp.Or(c.unavailable(l), l.blockage())
+	if err := c.unavailable(l); err != nil {
+		return err
+	}
+	return l.blockage()
 }
 
 // awaitLink waits for a link against which obstacle has nothing. It gives up

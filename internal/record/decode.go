@@ -61,7 +61,7 @@ const (
 
 // decodeHead reads all that comes before the body.
 func decodeHead(head Record, in *driver.Inbound, keep headerChoice) error {
-	c := cursor{rest: string(head[fixedSize:])}
+	c := head.cursor()
 	count, size := c.properties(head, in), 0
 	for range count {
 		name, value := c.header()
@@ -73,7 +73,7 @@ func decodeHead(head Record, in *driver.Inbound, keep headerChoice) error {
 			in.Headers[name] = value
 		}
 	}
-	if c.failed || c.rest != "" || size > messaging.MaxHeadersSize || head[0]&^knownFlags != 0 {
+	if c.failed || c.left() > 0 || size > messaging.MaxHeadersSize || head[0]&^knownFlags != 0 {
 		return ErrMalformed
 	}
 	return nil
@@ -81,9 +81,14 @@ func decodeHead(head Record, in *driver.Inbound, keep headerChoice) error {
 
 // A cursor reads fields in turn. Once one is bad, all that follow are zero.
 type cursor struct {
-	rest   string
+	bytes  string
+	at     int
 	failed bool
 }
+
+func (r Record) cursor() cursor { return cursor{bytes: string(r), at: fixedSize} }
+
+func (c *cursor) left() int { return len(c.bytes) - c.at }
 
 // properties reads up to the headers, and returns their count.
 func (c *cursor) properties(head Record, in *driver.Inbound) int {
@@ -129,7 +134,7 @@ func (c *cursor) properties(head Record, in *driver.Inbound) int {
 		in.Failure = &messaging.RemoteError{Code: c.text(driver.MaxReasonSize), Message: c.text(driver.MaxReasonSize)}
 	}
 	if present&hasHeaders != 0 {
-		return int(c.number(min(messaging.MaxHeaders, uint64(len(c.rest)/2))))
+		return int(c.number(min(messaging.MaxHeaders, uint64(c.left()/2))))
 	}
 	return 0
 }
@@ -142,30 +147,29 @@ func (c *cursor) header() (name, value string) { return c.name(), c.text(messagi
 
 func (c *cursor) name() string { return c.text(messaging.MaxNameSize) }
 
-func (c *cursor) text(limit uint64) (s string) {
+func (c *cursor) text(limit uint64) string {
 	n := c.number(limit)
-	if n > uint64(len(c.rest)) {
+	if n > uint64(c.left()) {
 		c.fail()
 		return ""
 	}
-	s, c.rest = c.rest[:n], c.rest[n:]
-	return s
+	start := c.at
+	c.at += int(n)
+	return c.bytes[start:c.at]
 }
 
-func (c *cursor) number(limit uint64) uint64 {
-	var n uint64
-	for i := range min(len(c.rest), binary.MaxVarintLen64) {
-		b := c.rest[i]
-		n |= uint64(b&0x7f) << (7 * i)
-		if b < 0x80 && n <= limit {
-			c.rest = c.rest[i+1:]
-			return n
-		} else if b < 0x80 {
+func (c *cursor) number(limit uint64) (n uint64) {
+	for shift := 0; shift < 64 && c.at < len(c.bytes); shift += 7 {
+		b := c.bytes[c.at]
+		c.at++
+		if n |= uint64(b&0x7f) << shift; n > limit {
 			break
+		} else if b < 0x80 {
+			return n
 		}
 	}
 	c.fail()
 	return 0
 }
 
-func (c *cursor) fail() { c.rest, c.failed = "", true }
+func (c *cursor) fail() { c.at, c.failed = len(c.bytes), true }

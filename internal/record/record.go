@@ -85,13 +85,13 @@ type Route struct {
 
 // Route returns the message's address and publisher.
 func (r Record) Route() Route {
-	c := cursor{rest: string(r[fixedSize:])}
+	c := r.cursor()
 	return c.route(r[0])
 }
 
 // ID returns the message's ID.
 func (r Record) ID() string {
-	c := cursor{rest: string(r[fixedSize:])}
+	c := r.cursor()
 	c.route(r[0])
 	return c.name()
 }
@@ -99,7 +99,7 @@ func (r Record) ID() string {
 // ContentType returns Message.ContentType.
 func (r Record) ContentType() string {
 	var in driver.Inbound
-	c := cursor{rest: string(r[fixedSize:])}
+	c := r.cursor()
 	c.properties(r, &in)
 	return in.ContentType
 }
@@ -119,7 +119,7 @@ func (r Record) Body() string { return string(r[r.bodyOffset():]) }
 // broker may keep details of its own.
 func (r Record) Header(name string) (value string, ok bool) {
 	var in driver.Inbound
-	c := cursor{rest: string(r[fixedSize:])}
+	c := r.cursor()
 	for range c.properties(r, &in) {
 		if n, v := c.header(); n == name {
 			return v, true

@@ -28,7 +28,13 @@ func Message(m *messaging.Message) error {
 	if !m.Timestamp.IsZero() && m.Timestamp.Unix() < 0 {
 		return Errorf("Timestamp %v is before 1970", m.Timestamp)
 	}
-	return cmp.Or(address(m), properties(m), Duration("TTL", m.TTL), headers(m.Headers))
+	if err := address(m); err != nil {
+		return err
+	}
+	if err := properties(m); err != nil || m.TTL == 0 && len(m.Headers) == 0 {
+		return err
+	}
+	return cmp.Or(Duration("TTL", m.TTL), headers(m.Headers))
 }
 
 func address(m *messaging.Message) error {

@@ -177,7 +177,13 @@ func (s stream) Next(in *driver.Inbound) bool {
 	return ok
 }
 
-func (s stream) Settle(settlement driver.Settlement) { s.Stream.Settle(settlement) }
+func (s stream) Settle(settlement driver.Settlement) {
+	if settlement.Outcome == driver.Ack {
+		s.Ack(settlement.Tag)
+	} else {
+		s.Stream.Settle(settlement)
+	}
+}
 
 func (s stream) Cancel(context.Context) error {
 	s.Stream.Cancel()
