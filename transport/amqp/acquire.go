@@ -51,7 +51,7 @@ func (l *link) rawChannel(ctx context.Context) (ch *channel, err error) {
 		}
 		owned := l.spawn(func() {
 			select {
-			case <-ch.closed:
+			case <-ch.closed: //nolint:errcheck // the reason is for the channel's user
 			case <-l.Done():
 			}
 			goodbye, cancel := context.WithTimeout(l.ctx, goodbyePatience)

@@ -45,6 +45,9 @@ func (unheard) Ended(error) {}
 func (l *link) Get(ctx context.Context, queue string, in *driver.Inbound) (driver.Settler, error) {
 	var got driver.Inbound // in may not be written once Get has returned
 	s, err := await(ctx, l, func() (*stream, error) {
+		if err := l.refuseLog(ctx, queue); err != nil {
+			return nil, err
+		}
 		s, err := l.get(ctx, queue, queue, &got)
 		if !errors.Is(err, messaging.ErrEmpty) {
 			return s, err
@@ -96,6 +99,9 @@ func (l *link) get(ctx context.Context, queue, source string, in *driver.Inbound
 
 func (l *link) Purge(ctx context.Context, queue string) (int, error) {
 	return await(ctx, l, func() (int, error) {
+		if err := l.refuseLog(ctx, queue); err != nil {
+			return 0, err
+		}
 		suspects, err := l.sweepExisting(ctx, queue)
 		if suspects > 0 {
 			suspects, err = l.purge(ctx, suspectQueue(queue))

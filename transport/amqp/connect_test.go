@@ -109,12 +109,13 @@ func TestCredentialsAreAskedForAtEachReconnect(t *testing.T) {
 
 func TestRefusalsAtOpen(t *testing.T) {
 	v := newVhost(t)
-	check(t, v.Node.AddUser(t.Name(), "p@ss/w:rd"))
+	user := t.Name() + "-limited" // not to be taken for a connection limit
+	check(t, v.Node.AddUser(user, "p@ss/w:rd"))
 	refusal(t, open(t, transport.Config{URL: v.URLAs("guest", "wrong")}), messaging.ErrUnauthorized, "password")
 	refusal(t, open(t, transport.Config{URL: v.URL() + "-absent"}), messaging.ErrNotFound, "vhost")
-	refusal(t, open(t, transport.Config{URL: v.URLAs(t.Name(), "p@ss/w:rd")}), messaging.ErrUnauthorized, "vhost")
-	check(t, v.Permit(t.Name(), "", "", ""))
-	check(t, open(t, transport.Config{URL: " " + v.URLAs(t.Name(), "p@ss/w:rd") + "/\n"}))
+	refusal(t, open(t, transport.Config{URL: v.URLAs(user, "p@ss/w:rd")}), messaging.ErrUnauthorized, "vhost")
+	check(t, v.Permit(user, "", "", ""))
+	check(t, open(t, transport.Config{URL: " " + v.URLAs(user, "p@ss/w:rd") + "/\n"}))
 }
 
 type deaf struct{}

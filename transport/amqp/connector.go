@@ -207,7 +207,7 @@ func handshakeError(err, transport error) error {
 			return fmt.Errorf("%w: the broker refused the login; check the user and password, or the client certificate", messaging.ErrUnauthorized)
 		case refused(err, amqp091.NotAllowed, "not found"):
 			return fmt.Errorf("%w: %s; check the vhost in the URL", messaging.ErrNotFound, reasonOf(e))
-		case refused(err, amqp091.NotAllowed, "refused for user") && !refused(err, amqp091.NotAllowed, "limit", "is down"):
+		case refused(err, amqp091.NotAllowed, "refused for user") && !refused(err, amqp091.NotAllowed, "connection limit", "is down"):
 			return fmt.Errorf("%w: %s; give the user permissions on the vhost", messaging.ErrUnauthorized, reasonOf(e))
 		}
 		return errors.New(reasonOf(e))

@@ -202,18 +202,16 @@ func queueForms(asked Table, quorumFits bool) []Table {
 		return defaults
 	}
 	kind, chosen := asked[amqp091.QueueTypeArg].(string)
+	classic := []Table{with(Table{amqp091.QueueTypeArg: amqp091.QueueTypeClassic}), asked}
 	switch {
 	case kind == amqp091.QueueTypeQuorum:
 		return []Table{with(ownArguments(0)), asked}
 	case chosen || !quorumFits:
 		return []Table{asked}
+	case text(asked, amqp091.QueueOverflowArg) == amqp091.QueueOverflowRejectPublishDLX:
+		return classic // a quorum queue takes it, and then drops its oldest messages instead
 	}
-	return []Table{
-		with(ownArguments(0)),
-		with(Table{amqp091.QueueTypeArg: amqp091.QueueTypeQuorum}),
-		with(Table{amqp091.QueueTypeArg: amqp091.QueueTypeClassic}),
-		asked,
-	}
+	return append([]Table{with(ownArguments(0)), with(Table{amqp091.QueueTypeArg: amqp091.QueueTypeQuorum})}, classic...)
 }
 
 func (l *link) bind(ctx context.Context, b messaging.Binding) error {

@@ -44,6 +44,8 @@ func (l *link) classify(err error) error {
 	}
 	var kind error
 	switch {
+	case isLog(e):
+		return errLog
 	case missing(e):
 		kind = messaging.ErrNotFound
 	case refused(e, amqp091.AccessRefused, "reserved prefix", "on the default exchange", "internal exchange", "deletion of system"),

@@ -215,8 +215,41 @@ func TestAcquire(t *testing.T) {
 	check(t, err)
 	closed = ch.NotifyClose(make(chan *amqp091.Error, 1))
 	check(t, c.Close(t.Context()))
-	receive(t, closed)
+	_ = receive(t, closed)
 	eventually(t, "the sockets after Close", 0, sockets)
 	_, err = amqp.Acquire(t.Context(), c.Connection)
 	equal(t, "Acquire after Close is ErrClosed", errors.Is(err, messaging.ErrClosed), true)
+}
+
+func TestStreamIsPublishedToButNotRead(t *testing.T) {
+	v := newVhost(t)
+	declareRaw(t, rawChannel(t, v.URL()), "log", true, amqp.Table{"x-queue-type": "stream"})
+	c := connect(t, v.URL())
+	tp := c.tap(subConfig{Queue: "q"})
+	c.publish(message{Queue: "log"}, message{Queue: "q"})
+	held := receive(t, tp.deliveries)
+
+	consumer, err := c.Consumer(t.Context(), messaging.ConsumerConfig{})
+	check(t, err)
+	for _, existing := range []bool{false, true} {
+		_, err = consumer.Subscribe(t.Context(), subConfig{Queue: "log", Existing: existing}, echo)
+		refusal(t, err, messaging.ErrUnsupported, "log", "stream")
+	}
+	_, err = c.Admin().Get(t.Context(), "log")
+	refusal(t, err, messaging.ErrUnsupported, "log", "stream")
+	_, err = c.Admin().Purge(t.Context(), "log")
+	refusal(t, err, messaging.ErrUnsupported, "log", "stream")
+	check(t, held.Settle(messaging.Ack, nil)) // stale, had the link dropped
+}
+
+func TestOverflowThatOnlyAClassicQueueHas(t *testing.T) {
+	c := connect(t, newVhost(t).URL())
+	pub, err := c.Publisher(t.Context(), messaging.PublisherConfig{MaxAttempts: 1, Topology: messaging.Topology{
+		Queues: []messaging.Queue{{Name: "q", MaxLength: 1, Arguments: map[string]any{"x-overflow": "reject-publish-dlx"}}},
+	}})
+	check(t, err)
+	check(t, pub.Publish(t.Context(), message{Queue: "q", Body: []byte("first")}))
+	err = pub.Publish(t.Context(), message{Queue: "q"})
+	equal(t, "a full queue rejects", errors.Is(err, messaging.ErrUnconfirmed), true)
+	c.tap(subConfig{Queue: "q"}).next("first", messaging.Ack)
 }

@@ -149,6 +149,12 @@ func declareRaw(t testing.TB, ch *amqp091.Channel, queue string, durable bool, a
 	check(t, err)
 }
 
+// declareFull makes a queue that nacks every message.
+func declareFull(t testing.TB, v rabbittest.Vhost, queue string) {
+	t.Helper()
+	declareRaw(t, rawChannel(t, v.URL()), queue, false, amqp091.Table{"x-max-length": int32(0), "x-overflow": "reject-publish"})
+}
+
 func publishRaw(t testing.TB, ch *amqp091.Channel, exchange, key string, p amqp091.Publishing) {
 	t.Helper()
 	confirm, err := ch.PublishWithDeferredConfirm(exchange, key, false, false, p)

@@ -69,7 +69,7 @@ func (k *keeper) serve(ctx context.Context, src *driver.Source) error {
 	for _, key := range keys {
 		if err := k.hear(ctx, key); refused(err, amqp091.AccessRefused) {
 			k.deaf = true
-			k.link.warn("this connection cannot hear Ferry's notices, so it may be late to see others' retries or a new exchange", err)
+			k.link.warn("this connection cannot hear Ferry's notices, so it may be late to see a new exchange, and leave others' retries to them", err)
 		} else if err != nil {
 			return err
 		}

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/rabbitmq/amqp091-go"
 
@@ -14,27 +15,39 @@ import (
 	"github.com/ferrymq/ferry/transport/driver"
 )
 
-// laneWindow is the most unconfirmed messages on a lane.
-const laneWindow = 4096
+const (
+	// laneWindow is the most unconfirmed messages on a lane.
+	laneWindow = 4096
+	// laneTenure is how long a shared lane serves before a nack can retire it.
+	laneTenure = time.Second
+)
 
 // What became of a flight, beside the errors of the driver contract.
 var (
-	errLaneClosed = errors.New("the channel had closed") // so it was not sent
+	errLaneClosed = errors.New("the channel had closed, or is about to") // so it was not sent
 	errCutOff     = errors.New("the broker closed the channel before it confirmed")
 	errMistakable = errors.New("the broker returned a message with the same address and ID")
 	errNacked     = fmt.Errorf("%w: the broker did not take it; a queue that it reaches is full or unavailable", messaging.ErrUnconfirmed)
 )
 
 // A lane is a channel in confirm mode.
+//
+// If a channel's first message to a quorum queue finds the leader's node down,
+// RabbitMQ 3 nacks all that the channel sends to that queue until the node is
+// back. So a lane that has had a nack gives way to a new one.
 type lane struct {
 	link    *link
 	ch      *channel
 	done    chan struct{}  // closed once the channel has, and refusal is set
 	refusal *amqp091.Error // why the broker closed it, if it did
+	tenure  time.Time      // when a nack may first retire it; never if zero
+	drained atomic.Bool    // it retired with every flight answered
 
-	mu      sync.Mutex
-	flights []*flight // oldest first; some may have been confirmed
-	last    *flight
+	mu       sync.Mutex
+	flights  []*flight // oldest first; some may have been confirmed
+	last     *flight
+	nacked   bool
+	retiring bool
 }
 
 // A flight is a published message on its way to being confirmed. It uses the
@@ -125,14 +138,33 @@ func (ln *lane) reportLosses() {
 // answered reports whether the broker has acked or nacked f. The library also
 // gives a nack for a closed channel.
 func (f *flight) answered() bool {
-	return isClosed(f.confirm.Done()) && (f.confirm.Acked() || !f.lane.ch.IsClosed())
+	return isClosed(f.confirm.Done()) && (f.confirm.Acked() || !f.lane.ch.IsClosed() || f.lane.drained.Load())
 }
 
 func (ln *lane) trim() {
 	for len(ln.flights) > 0 && ln.flights[0].answered() {
+		ln.nacked = ln.nacked || !ln.flights[0].confirm.Acked()
 		ln.flights[0] = nil
 		ln.flights = ln.flights[1:]
 	}
+}
+
+// retires reports whether the lane takes no more messages. It then closes once
+// those in flight are answered.
+func (ln *lane) retires() bool {
+	if ln.retiring || !ln.nacked || ln.tenure.IsZero() || time.Now().Before(ln.tenure) {
+		return ln.retiring
+	}
+	ln.retiring = true
+	flights := slices.Clone(ln.flights)
+	ln.link.spawn(func() {
+		for _, f := range flights {
+			<-f.confirm.Done()
+		}
+		ln.drained.Store(!ln.ch.IsClosed())
+		ln.ch.close()
+	})
+	return true
 }
 
 // obstacle returns what a publish must wait for, or nil.
@@ -140,7 +172,7 @@ func (ln *lane) obstacle() <-chan struct{} {
 	if a := ln.link.alarm.Load(); a != nil {
 		return a.over
 	}
-	if ln.trim(); len(ln.flights) >= laneWindow {
+	if len(ln.flights) >= laneWindow {
 		if ln.flights = slices.DeleteFunc(ln.flights, (*flight).answered); len(ln.flights) >= laneWindow {
 			return ln.flights[0].confirm.Done()
 		}
@@ -155,6 +187,10 @@ func (ln *lane) publish(ctx context.Context, p *parcel, mode driver.Mode, f *fli
 			return ln.closedError()
 		}
 		ln.mu.Lock()
+		if ln.trim(); ln.retires() {
+			ln.mu.Unlock()
+			return errLaneClosed
+		}
 		obstacle := ln.obstacle()
 		if obstacle == nil {
 			break

@@ -38,7 +38,8 @@ type link struct {
 	keeper                *keeper
 	alarm                 atomic.Pointer[alarm]
 
-	mortal sync.Map // exclusive (true) and auto-delete queues that this link gave side queues
+	mortal  sync.Map // exclusive (true) and auto-delete queues that this link gave side queues
+	notLogs sync.Map // the queues that refuseLog has passed
 
 	mu      sync.Mutex
 	sockets map[*socket]string // each with the reason why it is blocked, if it is

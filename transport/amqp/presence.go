@@ -12,16 +12,13 @@ import (
 )
 
 const (
-	presencePoll = 500 * time.Millisecond
-	reclaimPoll  = 100 * time.Millisecond
+	reclaimPoll = 100 * time.Millisecond
 	// reclaimGrace is how long a name may stay locked after its token is free.
 	reclaimGrace = 2 * time.Second
 )
 
 // errGhost reports a name that an earlier link of this connector still locks.
 var errGhost = errors.New("the broker has not noticed that the last link is gone")
-
-func presenceKey(role messaging.Role, name string) string { return ownName(role.String(), name) }
 
 // A claim is a name held through exclusive queues. One is bound under the name
 // for watchers to probe. A consumer also locks a queue named after the name,
@@ -66,7 +63,8 @@ func (c *claim) take(ctx context.Context, role messaging.Role) error {
 		l.connector.names.Store(c.name, nil)
 	}
 	beacon := ownName("presence", newID())
-	if err := c.own(ctx, beacon); err != nil {
+	echoing := Table{"x-dead-letter-exchange": signalExchange, "x-dead-letter-routing-key": echoKey(role, c.name)}
+	if err := c.own(ctx, beacon, echoing); err != nil {
 		return err
 	}
 	if err := l.bind(ctx, messaging.Binding{Exchange: signalExchange, Queue: beacon, RoutingKey: presenceKey(role, c.name)}); err != nil {
@@ -80,10 +78,10 @@ func (c *claim) take(ctx context.Context, role messaging.Role) error {
 	return nil
 }
 
-func (c *claim) own(ctx context.Context, queue string) error {
-	err := c.link.call(ctx, func(ch *channel) error {
-		return ch.declareExclusive(queue, Table{amqp091.QueueMaxLenArg: int64(0)})
-	})
+// own makes an exclusive queue that drops all that it gets.
+func (c *claim) own(ctx context.Context, queue string, args Table) error {
+	args[amqp091.QueueMaxLenArg] = int64(0)
+	err := c.link.call(ctx, func(ch *channel) error { return ch.declareExclusive(queue, args) })
 	if err == nil {
 		c.queues = append(c.queues, queue)
 	}
@@ -97,14 +95,14 @@ func locked(err error) bool {
 
 func (c *claim) lock(ctx context.Context) error {
 	l := c.link
-	if err := c.own(ctx, ownName("token-"+l.connector.token, c.name)); locked(err) {
+	if err := c.own(ctx, ownName("token-"+l.connector.token, c.name), Table{}); locked(err) {
 		return errGhost
 	} else if err != nil {
 		return err
 	}
 	_, wasOurs := l.connector.names.Load(c.name)
 	for giveUp := time.Now().Add(reclaimGrace); ; {
-		if err := c.own(ctx, ownName("name", c.name)); !locked(err) {
+		if err := c.own(ctx, ownName("name", c.name), Table{}); !locked(err) {
 			return err
 		}
 		if !wasOurs || time.Now().After(giveUp) {
@@ -149,40 +147,4 @@ func (c *claim) release(ctx context.Context) error {
 		}
 	}
 	return nil
-}
-
-func (l *link) Watch(ctx context.Context, role messaging.Role, name string, f func(online bool)) (func(), error) {
-	key := presenceKey(role, name)
-	online, err := l.probe(ctx, key)
-	if err != nil {
-		return nil, err
-	}
-	f(online)
-	watching, stop := context.WithCancel(l.ctx)
-	l.spawn(func() {
-		for failing := false; l.sleep(watching, presencePoll) == nil; {
-			online, err := l.probe(watching, key)
-			if err == nil {
-				f(online)
-			} else if !failing {
-				l.warn(fmt.Sprintf("watch %v %q", role, name), err)
-			}
-			failing = err != nil
-		}
-	})
-	return stop, nil
-}
-
-// probe reports whether anyone holds the name with this key. A nack comes from
-// a holder that is going, so it asks again.
-func (l *link) probe(ctx context.Context, key string) (bool, error) {
-	for {
-		online, err := l.signalKey(ctx, key, "")
-		if !errors.Is(err, errNacked) {
-			return online, err
-		}
-		if err := l.sleep(ctx, reclaimPoll); err != nil {
-			return false, err
-		}
-	}
 }

@@ -76,7 +76,7 @@ func TestReturnIsMatchedAmongMessagesWithOneID(t *testing.T) {
 
 func TestNackAmongSlowerAcksIsReported(t *testing.T) {
 	v := newVhost(t)
-	declareRaw(t, rawChannel(t, v.URL()), "full", false, amqp.Table{"x-max-length": int32(0), "x-overflow": "reject-publish"})
+	declareFull(t, v, "full")
 	c := connect(t, v.URL())
 	c.declare("q")
 	pub, err := c.Publisher(t.Context(), messaging.PublisherConfig{MaxAttempts: 1})
@@ -87,6 +87,36 @@ func TestNackAmongSlowerAcksIsReported(t *testing.T) {
 	}
 	for i, err := range batch.Errs {
 		equal(t, fmt.Sprint("message ", i, " is unconfirmed"), errors.Is(err, messaging.ErrUnconfirmed), i%2 == 1)
+	}
+}
+
+func TestChannelIsReplacedAfterANack(t *testing.T) {
+	v := newVhost(t)
+	declareFull(t, v, "full")
+	c := connect(t, v.URL())
+	declareRaw(t, rawChannel(t, v.URL()), "q", false, nil)
+	pub, err := c.Publisher(t.Context(), messaging.PublisherConfig{NoConfirm: true})
+	check(t, err)
+	sent := 0
+	publishAndListChannels := func() (pids []string) {
+		for range 5 {
+			check(t, pub.Publish(t.Context(), message{Queue: "q", Body: fmt.Append(nil, sent)}, message{Queue: "full"}))
+			sent++
+		}
+		check(t, v.Node.Eval(&pids, `[list_to_binary(pid_to_list(Pid)) || Pid <- rabbit_channel:list(),
+			[{vhost, Vhost}, {confirm, true}] <- [catch rabbit_channel:info(Pid, [vhost, confirm])], Vhost =:= %s]`, v.Name))
+		return pids
+	}
+	seen := map[string]bool{}
+	eventually(t, "the channel was replaced twice", true, func() bool {
+		for _, pid := range publishAndListChannels() {
+			seen[pid] = true
+		}
+		return len(seen) >= 6 // two are raw, and one is for trials
+	})
+	tp := c.tap(subConfig{Queue: "q"})
+	for i := range sent { // none lost, doubled or out of order
+		tp.next(fmt.Sprint(i), messaging.Ack)
 	}
 }
 

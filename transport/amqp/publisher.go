@@ -149,6 +149,7 @@ func (p *publisher) sharedLane(ctx context.Context, exchange string) (*lane, err
 		}
 		ln, err := p.link.openLane(ctx, p.learnFromSharedLane)
 		if err == nil {
+			ln.tenure = time.Now().Add(laneTenure)
 			slot.lane.Store(ln)
 		}
 		return ln, err
@@ -196,13 +197,15 @@ func (p *publisher) sendAlone(ctx context.Context, m *parcel) (err error) {
 		return err
 	}
 	err = f.outcome(ctx)
-	switch {
-	case errors.Is(err, errCutOff):
+	if errors.Is(err, errCutOff) {
 		return ln.refusalOf(m)
-	case f.answered():
+	}
+	if f.answered() {
 		p.prove(m)
+	}
+	if f.confirm.Acked() {
 		p.release(ln)
-	default: // its answer may yet close the lane
+	} else { // it had a nack, or its answer may yet close it
 		l.spawn(func() { <-f.confirm.Done(); ln.ch.close() })
 	}
 	return err

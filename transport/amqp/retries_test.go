@@ -59,16 +59,26 @@ func TestShortRetryPassesABacklogOfLongOnes(t *testing.T) {
 }
 
 func TestRunningSubscriptionBringsBackAnothersFirstRetry(t *testing.T) {
-	v := newVhost(t)
-	first, second := connect(t, v.URL()), connect(t, v.URL())
-	first.declare("q")
-	first.publish(message{Queue: "q", Body: []byte("a")})
-	d, err := first.Admin().Get(t.Context(), "q")
-	check(t, err)
-	tp := second.tap(subConfig{Queue: "q"})
-	check(t, d.Settle(messaging.Requeue, nil))
-	check(t, first.Close(t.Context()))
-	equal(t, "Attempt", tp.next("a", messaging.Ack).Attempt, 2)
+	for name, sideQueues := range map[string][]string{
+		"with no side queues": nil,
+		"with side queues that nobody announced": {
+			"ferry.retry-2s.q", "ferry.retry-16s.q", "ferry.retry-2m.q", "ferry.retry-long.q", "ferry.suspect.q",
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			v := newVhost(t)
+			first, second := connect(t, v.URL()), connect(t, v.URL())
+			first.declare("q")
+			first.publish(message{Queue: "q", Body: []byte("a")})
+			d, err := first.Admin().Get(t.Context(), "q")
+			check(t, err)
+			tp := second.tap(subConfig{Queue: "q"})
+			first.declare(sideQueues...)
+			check(t, d.Settle(messaging.Requeue, nil))
+			check(t, first.Close(t.Context()))
+			equal(t, "Attempt", tp.next("a", messaging.Ack).Attempt, 2)
+		})
+	}
 }
 
 func TestLongestQueueNamesKeepTheirOwnDeadLetters(t *testing.T) {

@@ -120,21 +120,20 @@ func (l *link) ensureOwn(ctx context.Context, queue string, expires time.Duratio
 	return l.declareOwn(ctx, queue, expires)
 }
 
+// ensure makes the side queues and tells the queue's consumers. It tells them
+// of ones that it finds too, since whoever made those may not have.
 func (d *sides) ensure(force bool) error {
 	s, l := d.stream, d.stream.link
-	created, err := await(s.work, l, func() (bool, error) {
+	err := l.run(s.work, func() error {
 		if _, err := l.inspect(s.work, suspectQueue(s.src.Queue)); !missing(err) && !force {
-			return false, err
+			return err
 		}
-		return true, d.declare()
-	}, nil)
+		return d.declare()
+	})
 	if err != nil {
 		return err
 	}
 	l.noticeSideQueues(s.src.Queue)
-	if !created {
-		return nil
-	}
 	if _, err := l.signalKey(s.work, sideQueuesKey, s.src.Queue); !errors.Is(err, errNacked) { // by a link that is closing
 		l.warn(fmt.Sprintf("tell the other consumers of queue %q about its retries", s.src.Queue), err)
 	}

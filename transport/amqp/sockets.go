@@ -197,13 +197,14 @@ func (ch *channel) inspect(queue string) (amqp091.Queue, error) {
 	return ch.QueueDeclarePassive(queue, false, false, false, false, nil)
 }
 
-// consume starts a consumer that must acknowledge, and returns its tag.
+// consume starts a consumer that must acknowledge, and returns its tag. It
+// spells out the default priority so that a RabbitMQ stream refuses it.
 func (ch *channel) consume(queue string, prefetch int) (string, <-chan amqp091.Delivery, error) {
 	if err := ch.Qos(prefetch, 0, false); err != nil {
 		return "", nil, err
 	}
 	tag := "ferry-" + newID()
-	deliveries, err := ch.Consume(queue, tag, false, false, false, false, nil)
+	deliveries, err := ch.Consume(queue, tag, false, false, false, false, Table{argPriority: int32(0)})
 	return tag, deliveries, err
 }
 

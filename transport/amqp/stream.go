@@ -239,7 +239,7 @@ func (s *stream) whyEnded() error {
 	}
 	// Consuming from a quorum queue that is still being deleted closes the whole socket.
 	_ = s.link.sleep(s.work, deletionPause)
-	return errors.New("the broker cancelled the consumer, as it does when a queue is deleted or its node fails")
+	return errors.New("the broker cancelled the consumer, as it does when a queue is deleted, its node fails or the consumer timeout passes")
 }
 
 func closeReason(e *amqp091.Error) error {
@@ -336,7 +336,7 @@ func (s *stream) settle(settlement driver.Settlement) {
 	}
 	switch {
 	case settlement.Outcome == driver.Ack:
-		if reply := s.link.publisher.lastReply.Load(); h.ReplyTo != "" && reply != nil && !reply.answered() {
+		if reply := s.link.publisher.lastReply.Load(); reply != nil && !reply.answered() && h.Headers[headerCall] != nil {
 			s.answering = append(s.answering, answering{h.DeliveryTag, reply})
 		} else {
 			s.acks = append(s.acks, h.DeliveryTag)

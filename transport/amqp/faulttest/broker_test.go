@@ -37,6 +37,7 @@ func TestBrokerInTrouble(t *testing.T) {
 	node := rabbittest.Start(t, rabbittest.Options{})
 	t.Run("memory alarm", func(t *testing.T) { testMemoryAlarm(t, node) })
 	t.Run("Close during a memory alarm", func(t *testing.T) { testCloseDuringAlarm(t, node) })
+	t.Run("reply held up by a memory alarm", func(t *testing.T) { testReplyHeldUp(t, node) })
 	t.Run("down at start-up", func(t *testing.T) { testDownAtStartUp(t, node) })
 }
 
@@ -80,7 +81,8 @@ func raiseAlarm(s *scene) {
 
 // backlog is a queue of messages that its handler starts on when released. It
 // requeues a third of them once, drops a third and acknowledges the rest, so
-// the failures alone outnumber the prefetch slots.
+// the failures alone outnumber the prefetch slots. Each has a ReplyTo, as some
+// clients always set one, and gets no reply.
 type backlog struct {
 	release      func()
 	first, again atomic.Int32 // handler runs, by attempt
@@ -105,7 +107,7 @@ func newBacklog(s *scene) *backlog {
 	statuses := []messaging.ConsumerStatus{messaging.Ack, messaging.Requeue, messaging.Drop}
 	batch := make([]messaging.Message, backlogSize)
 	for i := range batch {
-		batch[i] = messaging.Message{Queue: backlogQueue, Body: []byte{byte(statuses[i%3])}}
+		batch[i] = messaging.Message{Queue: backlogQueue, ReplyTo: "unused", Body: []byte{byte(statuses[i%3])}}
 	}
 	check(s.t, s.publisher.Publish(within(s.t, patience), batch...))
 	return b
@@ -145,6 +147,36 @@ func testMemoryAlarm(t *testing.T, node *rabbittest.Node) {
 	check(t, s.subs[len(s.subs)-1].Close(within(t, patience)))
 	s.subs = s.subs[:len(s.subs)-1]
 	s.finish()
+}
+
+func testReplyHeldUp(t *testing.T, node *rabbittest.Node) {
+	s, proxy := startProxiedOn(t, node, setup{})
+	s.drain()
+	b := newBacklog(s)
+	ctx := within(t, patience)
+	calls := make(chan *messaging.Delivery, 1)
+	s.subscribe(messaging.SubscriptionConfig{Queue: "slow"}, func(_ context.Context, d *messaging.Delivery) (messaging.ConsumerStatus, error) {
+		calls <- d
+		return messaging.Pending, nil
+	})
+	answered := make(chan error, 1)
+	go func() {
+		_, err := s.rpc.Call(ctx, messaging.Message{Queue: "slow"})
+		answered <- err
+	}()
+	call := receive(t, "the call", calls)
+
+	proxy.Freeze()
+	check(t, call.Reply(ctx, messaging.Message{Body: make([]byte, 4<<10)}))
+	check(t, call.Settle(messaging.Ack, nil))
+	t.Cleanup(func() { check(t, node.SetMemoryAlarm(false)) })
+	check(t, node.SetMemoryAlarm(true))
+	eventually(t, func() error { return node.Eval(nil, `[_ | _] = rabbit_alarm:get_alarms(), ok`) })
+	s.events.expect(t, messaging.EventBlocked, proxy.Restore)
+	b.release()
+	b.awaitFirstAttempts(t)
+	check(t, node.SetMemoryAlarm(false))
+	check(t, receive(t, "the answer", answered))
 }
 
 func testCloseDuringAlarm(t *testing.T, node *rabbittest.Node) {

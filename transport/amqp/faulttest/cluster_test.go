@@ -73,7 +73,7 @@ func startClusterScene(t *testing.T, query string) clusterScene {
 }
 
 // surviveKill requires everything confirmed, waiting retries included, to be
-// handled while victim is still down.
+// handled, and the consumer's name to be seen, while victim is still down.
 func (s clusterScene) surviveKill(what string, victim *rabbittest.Node) {
 	s.t.Helper()
 	s.awaitProgress(1000)
@@ -82,6 +82,7 @@ func (s clusterScene) surviveKill(what string, victim *rabbittest.Node) {
 	s.awaitProgress(1000)
 	s.drain()
 	s.t.Logf("%s: %s", what, s.ledger.figures())
+	s.awaitName()
 	check(s.t, victim.Start())
 	s.awaitReplicas(victim)
 	s.startLoad()

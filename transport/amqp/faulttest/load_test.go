@@ -111,7 +111,7 @@ func (s *scene) awaitProgress(messages int) {
 		now := s.ledger.counts()
 		if now.confirmed < before.confirmed+2*messages || now.answered < before.answered+2 ||
 			now.handled[viaQueue] < before.handled[viaQueue]+messages || now.handled[viaTopic] < before.handled[viaTopic]+messages {
-			return fmt.Errorf("the load went only from %+v to %+v; Health: %w", before, now, s.conn.Health())
+			return errors.Join(fmt.Errorf("the load went only from %+v to %+v", before, now), s.conn.Health())
 		}
 		return nil
 	})
