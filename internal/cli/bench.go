@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"crypto/rand"
+	"errors"
 	"fmt"
 	mathrand "math/rand/v2"
 	"slices"
@@ -110,7 +111,9 @@ func (b *benchmark) run(ctx context.Context, s session) (err error) {
 	}()
 
 	elapsed, err := b.measure(ctx, publisher, subscription.Queue())
-	if err != nil {
+	if errors.Is(err, messaging.ErrUnsupported) {
+		return withCode(ExitUsage, errors.New(`bench publishes to a queue, and this broker has only topics; use "ferry serve" or RabbitMQ`))
+	} else if err != nil {
 		return err
 	}
 	return cmp.Or(b.report(s.address, elapsed), ctx.Err())

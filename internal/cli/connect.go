@@ -121,6 +121,9 @@ func (a *app) uninterrupted(ctx context.Context) (context.Context, context.Cance
 type session struct {
 	messaging.Connection
 	address string // the URL without its secrets
+	// shutOut gets the broker's refusal of the credentials, should it come on
+	// reconnecting. A command has no others to try.
+	shutOut <-chan error
 }
 
 // withBroker runs work on a broker that outlives the command.
@@ -143,14 +146,15 @@ func (a *app) withAnyBroker(ctx context.Context, work func(session) error) error
 		return err
 	}
 	address := connector.Info().Address
-	config.OnEvent = (&eventReporter{console: &a.console}).report
+	reporter := &eventReporter{console: &a.console, shutOut: make(chan error, 1)}
+	config.OnEvent = reporter.report
 	stop := a.busy("connecting to " + address)
 	conn, err := config.OpenConnector(ctx, connector)
 	stop()
 	if err != nil {
 		return a.explainConnect(err)
 	}
-	err = work(session{conn, address})
+	err = work(session{conn, address, reporter.shutOut})
 
 	ctx, cancel := a.uninterrupted(ctx)
 	defer cancel()
@@ -181,6 +185,8 @@ func (a *app) explainConnect(err error) error {
 // An eventReporter tells the user of trouble that the connection rides out.
 type eventReporter struct {
 	*console
+	shutOut chan error
+
 	mu   sync.Mutex
 	down bool
 	last string
@@ -198,6 +204,12 @@ func (r *eventReporter) report(e messaging.Event) {
 		r.say("the broker takes messages again")
 	case e.Kind == messaging.EventConnectFailed && !r.down: // Open has the last word
 	case e.Err != nil:
+		if e.Kind == messaging.EventConnectFailed && errors.Is(e.Err, messaging.ErrUnauthorized) {
+			select {
+			case r.shutOut <- e.Err:
+			default:
+			}
+		}
 		r.down = r.down || e.Kind == messaging.EventDisconnected
 		if text := fmt.Sprintf("%v: %s", e.Kind, describe(e.Err)); text != r.last {
 			r.last = text

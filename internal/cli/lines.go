@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"time"
 
 	"golang.org/x/sync/semaphore"
 	"golang.org/x/text/encoding/unicode"
@@ -20,6 +21,11 @@ const (
 	maxReadAhead  = messaging.MaxBodySize // bytes of lines that wait for a batch
 )
 
+// interruptGrace is how long the end of the input waits for an interrupt. Ctrl-C
+// also ends the program that feeds the command, perhaps in the middle of a
+// message, and the end of its output may be noticed before the signal is.
+const interruptGrace = 50 * time.Millisecond
+
 // interruptible returns a reader of r that fails once ctx ends. Nothing can
 // stop a blocked read of standard input, so that one is left to return when it
 // will.
@@ -29,6 +35,13 @@ func interruptible(ctx context.Context, r io.Reader) io.ReadCloser {
 	go func() {
 		defer stop()
 		_, err := io.Copy(writer, r)
+		if err == nil && !isRegularFile(r) {
+			select {
+			case <-ctx.Done():
+			case <-time.After(interruptGrace):
+			}
+			err = ctx.Err()
+		}
 		writer.CloseWithError(err)
 	}()
 	return reader
@@ -85,7 +98,7 @@ func (lr *lineReader) read(input io.Reader) error {
 		if err != nil {
 			return err
 		}
-		if lr.count++; len(body) == 0 {
+		if lr.count++; len(bytes.Trim(body, " \t")) == 0 {
 			lr.empty++
 			continue
 		}

@@ -28,7 +28,7 @@ func (a *app) publishCommand() *cobra.Command {
 		Short: "Send a message, or each line of standard input",
 		Long: `Send a message and wait until the broker has it.
 
-With no BODY or --file, each line of standard input that is not empty is a
+With no BODY or --file, each line of standard input that is not blank is a
 message. The first failure stops it, and it says which lines were not published.
 
 A queue that does not exist is created. A topic keeps nothing for those who
@@ -162,7 +162,7 @@ func (p *publishing) publishLines(ctx context.Context) error {
 	case err != nil:
 	case lines.err == nil || p.StdinTerminal && errors.Is(lines.err, context.Canceled):
 		if lines.empty > 0 {
-			p.notef("skipped %s", plural(lines.empty, "empty line"))
+			p.notef("skipped %s", plural(lines.empty, "blank line"))
 		}
 		if lines.count == 0 {
 			p.warnf("standard input is empty, so nothing was published")

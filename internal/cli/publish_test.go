@@ -131,6 +131,7 @@ func TestLinesAsPeopleSaveThem(t *testing.T) {
 		"BOM":              "\xef\xbb\xbfa\r\n é\t\r\n",
 		"no final newline": "a\n é\t",
 		"empty lines":      "\na\n\r\n é\t\n\n",
+		"blank lines":      "a\n  \n\t\r\n é\t\n ",
 		"UTF-16LE":         "\xff\xfea\x00\r\x00\n\x00 \x00\xe9\x00\t\x00\r\x00\n\x00",
 		"UTF-16BE":         "\xfe\xff\x00a\x00\n\x00 \x00\xe9\x00\t",
 	} {
@@ -146,7 +147,7 @@ func TestLinesAsPeopleSaveThem(t *testing.T) {
 
 func TestWhatIsLeftOutIsMentioned(t *testing.T) {
 	sh, _ := onMemory(t)
-	sh.feed("a\n\n\n", "publish", "-q", "jobs").exits(ExitOK).says("skipped 2 empty lines")
+	sh.feed("a\n\n\n", "publish", "-q", "jobs").exits(ExitOK).says("skipped 2 blank lines")
 	sh.feed("", "publish", "-q", "jobs").exits(ExitOK).says("nothing was published")
 }
 
@@ -198,6 +199,20 @@ func TestALineCutShortIsNotPublished(t *testing.T) {
 	sh.startIn(Env{Stdin: stdin}, "publish", "-q", "jobs").exits(ExitFailure).says("line 2: disk error", "everything from line 2 on")
 	if got := bodies(broker); !slices.Equal(got, []string{"a"}) {
 		t.Errorf("published %q", got)
+	}
+}
+
+func TestAnInterruptThatEndsTheInputFirstPublishesNoFragment(t *testing.T) {
+	for _, args := range [][]string{{"publish", "-q", "jobs"}, {"publish", "-q", "jobs", "--file", "-"}} {
+		synctest.Test(t, func(t *testing.T) {
+			sh, broker := onMemory(t)
+			j := sh.startIn(Env{Stdin: strings.NewReader("half")}, args...)
+			synctest.Wait()
+			j.stop().exits(ExitInterrupted)
+			if got := bodies(broker); len(got) > 0 {
+				t.Errorf("%q published %q", args, got)
+			}
+		})
 	}
 }
 

@@ -127,7 +127,9 @@ func (m *manager) issueCommand() *cobra.Command {
 		Args:    noArguments,
 		RunE: m.runs(func(ctx context.Context, c *manage.Client, _ []string) error {
 			token, err := c.Issue(ctx, holder)
-			if err != nil {
+			if errors.Is(err, messaging.ErrInvalid) && m.realm == "" && c.Realm() == "default" {
+				return explain(err, `the realm is "default" unless --realm names another`)
+			} else if err != nil {
 				return err
 			}
 			m.notef("issued a token for role %s in realm %q; it cannot be shown again", holder.Role, c.Realm())
@@ -172,12 +174,17 @@ func (m *manager) revokeCommand() *cobra.Command {
 		Args: noArguments,
 	}
 	revoke := m.runs(func(ctx context.Context, c *manage.Client, _ []string) error {
-		if err := c.Revoke(ctx, r); err != nil {
+		if err := c.Revoke(ctx, r); errors.Is(err, messaging.ErrNotFound) {
+			return explain(err, `"ferry realm token list" shows the tokens that there are`)
+		} else if err != nil {
 			return err
 		}
 		return m.result(object{{"revoked", true}}, "revoked")
 	})
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		if !fromStdin && r.ClientID == "" && r.Hash == "" {
+			return usagef("say which token, with --client-id, --hash or --stdin")
+		}
 		if fromStdin {
 			saved, err := m.readAll(cmd.Context(), "-", "the token")
 			if err != nil {
@@ -240,7 +247,9 @@ func (m *manager) decides(cmd *cobra.Command, decide func(c *manage.Client, ctx 
 	}
 	cmd.RunE = m.runs(func(ctx context.Context, c *manage.Client, args []string) error {
 		r, err := decide(c, ctx, args[0], *detail)
-		if err != nil {
+		if errors.Is(err, messaging.ErrNotFound) {
+			return explain(err, `"ferry realm requests" shows those that are pending`)
+		} else if err != nil {
 			return err
 		}
 		return m.result(requestFields(r), "%s %q for role %s in realm %q", r.Status, r.ClientID, r.Role, r.Realm)

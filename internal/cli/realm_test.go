@@ -44,6 +44,23 @@ func TestServeStoresByDefault(t *testing.T) {
 	server.stop().exits(ExitOK)
 }
 
+func TestServeSaysWhatIsWrongWithItsData(t *testing.T) {
+	t.Parallel()
+	try := func(data string) *job {
+		return newShell(t, "").start("serve", "--listen", "127.0.0.1:0", "--data", data).exits(ExitFailure).prints("")
+	}
+	try(writeFile(t, "")).says("--data takes a directory")
+
+	data := t.TempDir()
+	first, _ := serve(t, "--data", data)
+	try(data).says("in use by another server")
+	first.stop().exits(ExitOK)
+	if err := os.WriteFile(filepath.Join(data, "ferry.db"), []byte(strings.Repeat("junk", 10_000)), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	try(data).says("damaged", "backup")
+}
+
 func TestServeRefusesToBeExposed(t *testing.T) {
 	t.Chdir(t.TempDir())
 	newShell(t, "").start("serve", "--listen", "0.0.0.0:0").exits(ExitUsage).prints("").says("--allow-unauthenticated")
@@ -95,6 +112,12 @@ func guarded(t *testing.T) (anyone, admin shell, as func(token string) shell) {
 	return anyone, as("admin-secret"), as
 }
 
+func TestBenchNeedsQueues(t *testing.T) {
+	t.Parallel()
+	_, sh := serve(t, "--in-memory")
+	sh.start("bench", "--url", sh.url+"?compat=tyo").exits(ExitUsage).says("has only topics")
+}
+
 func TestTokens(t *testing.T) {
 	t.Parallel()
 	anyone, admin, as := guarded(t)
@@ -109,9 +132,12 @@ func TestTokens(t *testing.T) {
 	if list := admin.ok("realm", "token", "list", "--realm", "acme"); !strings.Contains(list, "billing") || strings.Contains(list, token) {
 		t.Errorf("listed:\n%s", list)
 	}
+	subscriber := as(token).subscribe("-t", "news")
 	admin.ok("realm", "token", "revoke", "--realm", "acme", "--client-id", "billing")
+	subscriber.exits(ExitUnauthorized).says("no longer admits")
 	as(token).start("publish", "-q", "jobs", "hi").exits(ExitUnauthorized)
-	admin.start("realm", "token", "revoke", "--realm", "acme", "--client-id", "billing").exits(ExitNotFound)
+	admin.start("realm", "token", "revoke", "--realm", "acme", "--client-id", "billing").exits(ExitNotFound).says("token list")
+	admin.start("realm", "token", "issue").exits(ExitUsage).says("--realm")
 
 	secretFile := writeFile(t, "\uFEFFmanager-secret\r\n")
 	token = records(t, anyone.ok("realm", "token", "issue", "--realm", "acme", "--role", "consumer", "--secret-file", secretFile, "--json"))[0].Token

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"net"
 	"path/filepath"
 	"strconv"
@@ -122,7 +123,9 @@ func (a *app) serve(ctx context.Context, f serveFlags) error {
 	stop := a.busy("opening the store")
 	s, err := server.New(config)
 	stop()
-	if err != nil {
+	if _, unusable := errors.AsType[*fs.PathError](err); unusable {
+		return explain(err, "--data takes a directory that this user may create or write to")
+	} else if err != nil {
 		return err
 	}
 	if config.InMemory {

@@ -50,7 +50,12 @@ In a pattern "+" is one level, and a final "#" is all the rest.`,
   ferry subscribe --topic 'orders/+' --group billing
   ferry subscribe --topic 'orders/+' --durable --name audit
   ferry subscribe --queue jobs --idle 2s --json > jobs.ndjson`,
-		Args: noArguments,
+		Args: func(cmd *cobra.Command, args []string) error {
+			if err := noArguments(cmd, args); err != nil {
+				return fmt.Errorf("%w; put --queue or --topic before an address", err)
+			}
+			return nil
+		},
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			f.replies = cmd.Flags().Changed("reply")
 			return a.subscribe(cmd.Context(), f)
@@ -215,31 +220,26 @@ func (p *printer) wait(ctx context.Context, s session) error {
 		return cmp.Or(p.failure, closeErr)
 	default:
 	}
-	switch err := cmp.Or(p.subscription.Err(), closeErr); {
-	case err == nil && why == readerGone:
-		return outputError(syscall.EPIPE)
-	case err != nil || p.flags.count == 0:
+	idle := errors.Is(why, errIdle)
+	if why != nil && !idle {
+		return why
+	}
+	if err := cmp.Or(p.subscription.Err(), closeErr); err != nil || p.flags.count == 0 {
 		return err
 	}
 	got := fmt.Sprintf("%d of %s", p.written.Load(), plural(int(p.flags.count), "message"))
-	if why == idle {
-		return fmt.Errorf("only %s came before --idle ran out", got)
+	if idle {
+		return fmt.Errorf("only %s came before %w", got, errIdle)
 	}
 	return fmt.Errorf("%w after %s", context.Canceled, got)
 }
 
-// An ending is why awaitEnd returned.
-type ending int
+var errIdle = errors.New("--idle ran out")
 
-const (
-	over ending = iota // interrupted, or the subscription has stopped
-	idle
-	readerGone
-)
-
-// awaitEnd waits until there is no more to do. Time spent on a slow reader or
-// on a lost link is not idle.
-func (p *printer) awaitEnd(ctx context.Context, s session) ending {
+// awaitEnd returns nil at an interrupt or the subscription's end, or else why
+// there is no more to wait for. Time spent on a slow reader or on a lost link
+// is not idle.
+func (p *printer) awaitEnd(ctx context.Context, s session) error {
 	const looksPerIdle = 10
 	var look, lookAtPipe <-chan time.Time
 	if p.flags.idle > 0 {
@@ -251,14 +251,16 @@ func (p *printer) awaitEnd(ctx context.Context, s session) ending {
 	for seen, quietLooks := int64(0), 0; quietLooks < looksPerIdle; {
 		select {
 		case <-ctx.Done():
-			return over
+			return nil
 		case <-p.subscription.Done():
-			return over
+			return nil
 		case <-p.stopped:
-			return over
+			return nil
+		case err := <-s.shutOut:
+			return explain(fmt.Errorf("the broker no longer admits this connection: %w", err), "run the command again with credentials that it accepts")
 		case <-lookAtPipe:
 			if p.output.acknowledgeRead(); p.output.abandoned() {
-				return readerGone
+				return outputError(syscall.EPIPE)
 			}
 		case <-look:
 			quietLooks++
@@ -269,5 +271,5 @@ func (p *printer) awaitEnd(ctx context.Context, s session) ending {
 			}
 		}
 	}
-	return idle
+	return errIdle
 }

@@ -134,6 +134,17 @@ func TestOtherHTTPServer(t *testing.T) {
 	refusedAtOnce(t, transport.Config{URL: mockURL(t, redirect.ServeHTTP)}, messaging.ErrInvalid, "HTTP 302")
 }
 
+func TestAMQPServer(t *testing.T) {
+	t.Parallel()
+	url := mockURL(t, func(w http.ResponseWriter, _ *http.Request) {
+		if conn, _, err := http.NewResponseController(w).Hijack(); err == nil {
+			_, _ = conn.Write([]byte("AMQP\x00\x00\x09\x01"))
+			_ = conn.Close()
+		}
+	})
+	refusedAtOnce(t, transport.Config{URL: url}, messaging.ErrInvalid, "use amqp://")
+}
+
 func TestConnectionTimeoutBoundsAMuteServer(t *testing.T) {
 	t.Parallel()
 	url := mockURL(t, func(w http.ResponseWriter, r *http.Request) {

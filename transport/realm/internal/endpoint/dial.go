@@ -65,6 +65,9 @@ func explain(err error, resp *http.Response) error {
 	if errors.Is(err, http.ErrSchemeMismatch) {
 		return fmt.Errorf("%w: the server does not use TLS; use realm://", messaging.ErrInvalid)
 	}
+	if strings.Contains(err.Error(), `malformed HTTP response "AMQP`) { // net/http has no error value for it
+		return fmt.Errorf("%w: the server speaks AMQP; use amqp://", messaging.ErrInvalid)
+	}
 	if resp == nil || resp.StatusCode == http.StatusSwitchingProtocols {
 		if cause, ok := errors.AsType[*url.Error](err); ok {
 			err = cause.Err
