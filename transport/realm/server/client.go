@@ -101,7 +101,8 @@ func (c *client) beat() {
 		c.end(errSilent)
 		c.abort()
 	default:
-		c.put(outItem{ping: true}, 0)
+		c.out.pingDue.Store(true)
+		c.out.Ready()
 		c.heartbeat.Reset(cfg.PingInterval)
 	}
 }
@@ -165,7 +166,7 @@ func (c *client) finish() {
 	if refused && c.access != nil || errors.Is(cause, errExpelled) {
 		c.send([]byte{sio.Message, byte(sio.Disconnect)})
 	}
-	c.put(outItem{frame: []byte{sio.Close}, last: true}, 0)
+	c.sendClose()
 	<-c.life.Done() // the transport aborts it once that is sent
 	c.stopPolling()
 	c.transports.Wait()

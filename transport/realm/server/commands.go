@@ -92,7 +92,14 @@ func signed(run commandFunc, okEvent, failEvent string) func(*client, event) {
 	}
 }
 
+// maxCommandSize bounds the cost of a proof, which is tried with every secret.
+const maxCommandSize = 16 << 10
+
 func (c *client) runSigned(e event, run commandFunc) (object, error) {
+	if len(e.arg) > maxCommandSize {
+		c.server.refused(reasonSize)
+		return nil, refuse(http.StatusRequestEntityTooLarge, "A signed command may have %d bytes", maxCommandSize)
+	}
 	var envelope sio.Signed
 	by, err := signer{}, errBadProof
 	if json.Unmarshal(e.arg, &envelope) == nil {
@@ -154,7 +161,7 @@ func (s *Server) changeAccess(by signer, plan func(*policy) (changes, error)) (o
 		return nil, err
 	}
 	for _, p := range s.livePeers() {
-		p.readmit()
+		_ = p.readmit() // it tells the client itself
 	}
 	return s.settings(by, command{})
 }

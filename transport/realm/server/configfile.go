@@ -151,8 +151,14 @@ func explainSyntax(data []byte, err *json.SyntaxError) string {
 		return `JSON needs straight double quotes (")`
 	case r == '\u00a0':
 		return "a no-break space is not white space in JSON; type an ordinary one"
+	case r == '`':
+		return "remove the Markdown fence (```) around the JSON"
 	case strings.Contains(err.Error(), "after top-level"):
 		return "there is more text after the closing brace"
+	case len(before) > 0 && (strings.Contains(err.Error(), "beginning of value") || strings.Contains(err.Error(), "in literal")):
+		return "a value must be a string in double quotes, a number in digits, true, false or null"
+	case strings.Contains(err.Error(), "beginning of object key"):
+		return "a setting's name must be in double quotes"
 	}
 	return "this is not valid JSON; check its quotes, commas and braces"
 }

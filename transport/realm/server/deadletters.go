@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"net/http"
+	"net/url"
 	"strings"
 	"time"
 
@@ -26,6 +27,9 @@ var errBadLimit = refuse(http.StatusBadRequest, "limit must be a number from 1 t
 // idPrefix begins the msgId of each message in a queue. The message's ID
 // follows, so each queue's copy has an id of its own that leads back to it.
 func idPrefix(queue string) string { return "msg-" + hashOf(queue)[:idDigits] + "-" }
+
+// msgID escapes the message's ID, which may hold bytes that JSON cannot.
+func msgID(prefix string, rec record.Record) string { return prefix + url.PathEscape(rec.ID()) }
 
 const (
 	idDigits    = 16
@@ -62,7 +66,8 @@ func (s *Server) deadLetters(name string, limit int) (object, error) {
 			}
 			return nil
 		})
-		if err != nil && !errors.Is(err, errTooBig) && !errors.Is(err, messaging.ErrNotFound) {
+		// The queue may have gone, or be exclusive to its connection.
+		if err != nil && !errors.Is(err, errTooBig) && !errors.Is(err, messaging.ErrNotFound) && !errors.Is(err, messaging.ErrNameTaken) {
 			return nil, err
 		}
 	}
@@ -73,7 +78,7 @@ func (s *Server) describeDeadLetter(realm, queue, key, consumer string, d broker
 	route := d.Record.Route()
 	envelope, _ := (&message{Record: d.Record}).appendEnvelope(nil, tracking{}, s.limits.MaxJSONDepth, false)
 	entry := object{
-		"id": idPrefix(queue) + d.Record.ID(), "realm": realm, "queue": queue,
+		"id": msgID(idPrefix(queue), d.Record), "realm": realm, "queue": queue,
 		"event": cmp.Or(key, route.Address), "consumer": cmp.Or(consumer, queue), "producer": producerOf(route),
 		"message": json.RawMessage(envelope),
 		"reason":  d.Reason, "attempts": d.Attempts, "dead_lettered_at": isoTime(d.At),
@@ -120,7 +125,11 @@ func (s *Server) removeDeadLetter(cmd command, remove func(*broker.Session, cont
 		if q.DeadLetters == 0 {
 			continue
 		}
-		if messageID, ok := strings.CutPrefix(id, idPrefix(q.Name)); ok {
+		if escaped, ok := strings.CutPrefix(id, idPrefix(q.Name)); ok {
+			messageID, malformed := url.PathUnescape(escaped)
+			if malformed != nil {
+				break
+			}
 			if n, err = remove(r.session, ctx, q.Name, messageID); err == nil {
 				err = r.broker.Sync(ctx)
 			}

@@ -143,11 +143,12 @@ func (d *deliveries) pull(in *intake, b *batch) (n int, needsReceipt bool) {
 		if !ok {
 			break
 		}
-		var t tracking
-		if in.feed.acked.take(next.Record.ID(), next.Attempt-1) {
+		if next.Attempt > 1 && in.feed.acked.take(msgID(in.feed.idPrefix, next.Record), next.Attempt-1) {
 			in.stream.Settle(driver.Settlement{Tag: next.Tag})
 			continue
-		} else if in.terms.ack {
+		}
+		var t tracking
+		if in.terms.ack {
 			t = d.launch(in, next)
 		} else {
 			d.receipts, needsReceipt = append(d.receipts, receipt{in, next.Tag, d.pings + 1}), true
@@ -159,7 +160,7 @@ func (d *deliveries) pull(in *intake, b *batch) (n int, needsReceipt bool) {
 }
 
 func (d *deliveries) launch(in *intake, next broker.Delivery) tracking {
-	f := &flight{intake: in, id: in.feed.idPrefix + next.Record.ID(), tag: next.Tag, attempt: next.Attempt, expires: next.Record.Expires()}
+	f := &flight{intake: in, id: msgID(in.feed.idPrefix, next.Record), tag: next.Tag, attempt: next.Attempt, expires: next.Record.Expires()}
 	if i := slices.IndexFunc(d.flights[f.id], func(earlier *flight) bool { return earlier.place == nil }); i >= 0 {
 		d.land(d.flights[f.id][i])
 	}
@@ -257,7 +258,7 @@ func (d *deliveries) settle(id string) bool {
 	}
 	f := d.flights[id][0]
 	if f.place == nil {
-		f.intake.feed.acked.add(id[idPrefixLen:], f.attempt)
+		f.intake.feed.acked.add(id, f.attempt)
 	} else {
 		f.intake.stream.Settle(driver.Settlement{Tag: f.tag})
 	}
@@ -331,7 +332,7 @@ func (d *deliveries) drain() {
 // retries are settled without being sent.
 type lateAcks struct {
 	mu       sync.Mutex
-	attempts map[string]int // by the message's ID
+	attempts map[string]int // by msgId
 }
 
 func (l *lateAcks) add(id string, attempt int) {
@@ -344,9 +345,6 @@ func (l *lateAcks) add(id string, attempt int) {
 }
 
 func (l *lateAcks) take(id string, attempt int) bool {
-	if attempt < 1 {
-		return false
-	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	found := l.attempts[id] == attempt

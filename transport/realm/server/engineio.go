@@ -163,7 +163,7 @@ func (c *client) receive(buffer []byte, r io.Reader, limit int) ([]byte, error) 
 		switch {
 		case len(buffer) > limit:
 			return nil, fmt.Errorf("%w: see the server's %s", errTooBig, setting)
-		case err == io.EOF: //nolint:errorlint // a wrapped EOF is a frame cut short
+		case err == io.EOF: // a wrapped EOF is a frame cut short
 			if guarded && string(buffer) != string(sio.Pong) {
 				c.unadmittedBytes.Add(int64(len(buffer)))
 			}

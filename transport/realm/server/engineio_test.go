@@ -86,6 +86,9 @@ func TestPollingClientHearsWhyItIsDismissed(t *testing.T) {
 	p.post(subscribeFrame)
 	p.want(`42["ERROR",{"code":-3`)
 	p.want("41")
+	if len(p.packets) > 0 {
+		t.Errorf("%q came in the same answer; a close must come alone", p.packets)
+	}
 }
 
 func TestUpgrade(t *testing.T) {
@@ -178,7 +181,7 @@ func TestTLS(t *testing.T) {
 	r := start(t, Config{TLS: &tls.Config{Certificates: donor.TLS.Certificates}})
 	ws, _, err := websocket.Dial(t.Context(), "wss://"+r.addr+"/socket.io/?EIO=4&transport=websocket", &websocket.DialOptions{HTTPClient: donor.Client()}) //nolint:bodyclose // Dial closes it
 	must(t, err)
-	defer ws.CloseNow()
+	t.Cleanup(func() { _ = ws.CloseNow() })
 	if open := listen(t, ws).next(); !strings.HasPrefix(open, "0{") {
 		t.Errorf("the first frame is %q", open)
 	}

@@ -38,6 +38,10 @@ const (
 
 	maxPassedSize   = 48 << 10 // of "to" and "enc" together
 	maxEnvelopeSize = 64 << 10 // all of a PRODUCE but its message
+
+	// maxAttachments is the most that socket.io-client decodes. With more, a
+	// message would cost each of its consumers the connection.
+	maxAttachments = 10
 )
 
 func newRecord(m *driver.Outbound, from, marks string) record.Record {
@@ -111,7 +115,7 @@ func attach(m *messaging.Message, p production, attachments [][]byte) error {
 // An inliner rewrites JSON with each placeholder as its attachment in base64.
 type inliner struct {
 	attachments [][]byte
-	taken       [sio.MaxAttachments]bool
+	taken       [maxAttachments]bool
 	used        int
 	offsets     []string
 	failed      bool
@@ -238,7 +242,7 @@ func (m *message) appendBody(dst []byte, contentType string, maxDepth int, mayAt
 // guides it is wrong, it changes nothing.
 func (m *message) detach(dst []byte, start, maxDepth int) (_ []byte, attachments [][]byte) {
 	offsets, _ := m.Header(binaryHeader)
-	if offsets == "" || strings.Count(offsets, ",") >= sio.MaxAttachments {
+	if offsets == "" || strings.Count(offsets, ",") >= maxAttachments {
 		return dst, nil
 	}
 	var rewritten []byte

@@ -119,6 +119,10 @@ func (c *client) handleEvent(p sio.Packet) error {
 	} else if err != nil {
 		return err
 	}
+	if e.missing > maxAttachments && !e.dropped {
+		c.reject(reasonSize, http.StatusRequestEntityTooLarge, fmt.Sprintf("A message may have %d binary attachments; join them, or send several messages", maxAttachments))
+		e.dropped = true
+	}
 	if e.missing > 0 {
 		c.partial = new(e)
 		c.partial.arg = bytes.Clone(e.arg)

@@ -3,6 +3,7 @@ package server
 import (
 	"encoding/json"
 	"math/rand/v2"
+	"net/http"
 	"net/http/httptest"
 	"slices"
 	"strings"
@@ -28,7 +29,7 @@ func scrambled(n int, seeds ...string) []string {
 
 // detachedClient is a client with no transport: the test feeds and drains it.
 func (r *rig) detachedClient() *client {
-	c := newClient(r.newPeer(httptest.NewRecorder(), httptest.NewRequest("GET", "/", nil)), nil)
+	c := newClient(r.newPeer(httptest.NewRecorder(), httptest.NewRequest(http.MethodGet, "/", nil)), nil)
 	c.start()
 	c.handleFrame([]byte("40"), false)
 	return c

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/ferrymq/ferry/messaging"
 	"github.com/ferrymq/ferry/transport"
@@ -43,6 +44,7 @@ func TestGoBodiesAsTyoMessages(t *testing.T) {
 	t.Parallel()
 	r := start(t, Config{Limits: Limits{MaxJSONDepth: 2}})
 	c, p := r.subscriber("c", ""), r.goPublisher(messaging.PublisherConfig{Name: "p", Mandatory: true})
+	c.expect("CONNECT-c", `{"producer":"p"}`) // c names the producer, so it hears of it
 	const attachment = `451-["CONSUME-p-e",{"event":"E","message":{"_placeholder":true,"num":0},"from":"p"}]`
 	value := func(message string) string { return `42["CONSUME-p-e",{"event":"E",` + message + `"from":"p"}]` }
 	for _, tc := range []struct{ contentType, body, want string }{
@@ -163,5 +165,54 @@ func TestRealmsWithoutAuthAreSeparateAndBounded(t *testing.T) {
 	}
 	if _, err := r.openRealm("third"); err == nil || !strings.Contains(err.Error(), "max_realms") {
 		t.Errorf("a third realm: %v", err)
+	}
+}
+
+func TestExclusiveQueueDoesNotHideOtherDeadLetters(t *testing.T) {
+	t.Parallel()
+	r := start(t, withAdmin)
+	own := messaging.Topology{Queues: []messaging.Queue{{Name: "own", Exclusive: true}}}
+	r.goSubscriber("", messaging.SubscriptionConfig{Queue: "own", Topology: own}, messaging.Drop)
+	r.goSubscriber("", messaging.SubscriptionConfig{Queue: "shared"}, messaging.Drop)
+	must(t, r.goPublisher(messaging.PublisherConfig{}).Publish(t.Context(), messaging.Message{Queue: "own"}, messaging.Message{Queue: "shared"}))
+	r.awaitDeadLetters(2)
+	check(t, r.command(`{"command":"dlq_list"}`), `{"entries":[{"queue":"shared"}],"total":2}`)
+}
+
+func TestMessageWithABinaryIDCanBeAcknowledgedAndReplayed(t *testing.T) {
+	t.Parallel()
+	r := start(t, withAdmin)
+	c := r.subscriber("c", acknowledged+`,"producer":"TYO-MQ-ALL","ack_timeout":"1ms","retry":{"max_attempts":1}`)
+	must(t, r.goPublisher(messaging.PublisherConfig{}).Publish(t.Context(), messaging.Message{Topic: "e", ID: "\xff\x00%"}))
+	id := c.expect("CONSUME-tyo-mq-all-e", `{}`)["msgId"].(string)
+	r.awaitDeadLetters(1)
+	c.subscribe("c", acknowledged+`,"producer":"TYO-MQ-ALL"`)
+	c.sync()
+	check(t, r.command(`{"command":"dlq_list"}`), `{"entries":[{"id":%s}]}`, encode(id))
+	r.command(`{"command":"dlq_replay","msg_id":%s}`, encode(id))
+	c.expect("CONSUME-tyo-mq-all-e", `{"msgId":%s}`, encode(id))
+	c.ack(id)
+	r.awaitEmpty()
+}
+
+func TestLateAnnouncementLeavesTheNameWithItsHolder(t *testing.T) {
+	t.Parallel()
+	r := start(t, Config{})
+	c, ghost := r.subscriber("c", ""), r.detachedClient()
+	defer ghost.abort()
+	ghost.announce(messaging.RoleConsumer, "c")() // as a link does that was replaced just after its claim
+	r.dial().produce("", 1)
+	c.consume(1)
+}
+
+func TestDeletingItsQueueEndsAnOfflineSubscription(t *testing.T) {
+	t.Parallel()
+	r := start(t, Config{})
+	r.subscriber("c", durable).leave()
+	realm := r.findRealm(defaultRealm)
+	must(t, r.goClient("").Admin().DeleteQueue(t.Context(), realm.broker.Queues()[0].Name))
+	realm.registry.sweep(time.Now())
+	if offline, feeds := r.restart().findRealm(defaultRealm).registry.count(); offline+feeds > 0 {
+		t.Errorf("%d consumers and %d subscriptions are left", offline, feeds)
 	}
 }

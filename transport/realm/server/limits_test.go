@@ -3,6 +3,8 @@ package server
 import (
 	"errors"
 	"fmt"
+	"io"
+	"net"
 	"strings"
 	"testing"
 	"time"
@@ -29,6 +31,7 @@ func TestBadEventsAreRefusedAndHarmless(t *testing.T) {
 		`451-["PRODUCE",{` + to + `,"to":{"_placeholder":true,"num":0}}]|a`:                400,
 		`451-["PRODUCE",{` + to + `,"message":[[[[1]]]]}]|a`:                               400,
 		`452-["PRODUCE",{` + to + `}]|` + strings.Repeat("a", 1001) + "|a":                 413,
+		`4511-["PRODUCE",{` + to + `}]` + strings.Repeat("|a", 11):                         413,
 		`42["PRODUCE_CHUNK",{"transferId":"t","index":2,"total":2,"data":""}]`:             400,
 		`42["PRODUCE_CHUNK",{"transferId":"t","index":0,"total":1000000000,"data":""}]`:    413,
 		`42["PRODUCE_CHUNK",{"transferId":"t","index":0,"total":1,"data":"[[[[[[]]]]]]"}]`: 400,
@@ -185,5 +188,54 @@ func TestSecondServerOnADirectory(t *testing.T) {
 	t.Parallel()
 	if _, err := New(start(t, Config{}).cfg); !errors.Is(err, store.ErrInUse) {
 		t.Errorf("got %v", err)
+	}
+}
+
+func TestOversizedCommandIsRefusedUnread(t *testing.T) {
+	t.Parallel()
+	reply := start(t, withAdmin).signed(adminToken, "AUTH_MANAGEMENT_COMMAND", `{"command":"get","reason":%q}`, strings.Repeat("x", maxCommandSize))
+	check(t, reply, `{"code":413}`)
+}
+
+// stall begins a POST whose body has two bytes, and sends neither.
+func (r *rig) stall(path string) net.Conn {
+	r.t.Helper()
+	conn, err := net.Dial("tcp", r.addr)
+	must(r.t, err)
+	r.t.Cleanup(func() { _ = conn.Close() })
+	must(r.t, conn.SetDeadline(time.Now().Add(patience)))
+	_, err = fmt.Fprintf(conn, "POST %s HTTP/1.1\r\nHost: localhost\r\nContent-Length: 2\r\n\r\n", path)
+	must(r.t, err)
+	return conn
+}
+
+func TestOnlyASessionMayTakeItsTimeOverARequest(t *testing.T) {
+	t.Parallel()
+	r := start(t, Config{Limits: Limits{AuthTimeout: 2 * time.Second}})
+	p := r.poller()
+	member := r.stall(p.path())
+	for range 2 { // the second begins well after the member's, and so outlasts its timeout
+		_, err := io.ReadAll(r.stall("/health"))
+		must(t, err)
+	}
+	_, err := io.WriteString(member, "40")
+	must(t, err)
+	p.want(`40{"sid":`)
+}
+
+func TestPingsOvertakeABacklog(t *testing.T) {
+	t.Parallel()
+	r := start(t, Config{})
+	c := r.detachedClient()
+	defer c.abort()
+	c.handleFrame([]byte(subscribeFrame), false)
+	r.dial().produce(`,"to":"`+strings.Repeat("x", 40<<10)+`"`, make([]int, 10)...)
+	c.beat()
+	var last string
+	for frame := range c.collect().frames() {
+		last = string(frame)
+	}
+	if last != "2" || c.collect() == nil {
+		t.Errorf("the first of several writes ends with %.40q; a consumer that is behind would seem silent", last)
 	}
 }

@@ -19,6 +19,9 @@ type outbox struct {
 	items driver.Inbox[outItem]
 	bytes atomic.Int64
 	wake  chan struct{}
+	// The heartbeat's ping goes ahead of the items, or a client that is working
+	// through a backlog would have nothing to answer.
+	pingDue atomic.Bool
 }
 
 // An outItem is one of a frame, a message under an event name, an intake with
@@ -64,6 +67,8 @@ func (c *client) put(item outItem, size int) {
 }
 
 func (c *client) send(frame []byte) { c.put(outItem{frame: frame}, len(frame)) }
+
+func (c *client) sendClose() { c.put(outItem{frame: []byte{sio.Close}, last: true}, 0) }
 
 func (c *client) emit(name string, arg any) {
 	c.send(sio.AppendEvent(nil, sio.NoAck, name, encode(arg)))
@@ -125,7 +130,7 @@ func (b *batch) recycle() {
 // collect returns the next frames to send, or nil if there are none yet. The
 // caller holds c.collecting, and recycles the batch.
 func (c *client) collect() *batch {
-	b, delivered, ping := batches.Get().(*batch), 0, false
+	b, delivered, ping := batches.Get().(*batch), 0, c.out.pingDue.Swap(false)
 	for !b.full() && !b.last {
 		item, ok := c.out.items.Take()
 		if !ok {

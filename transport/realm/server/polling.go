@@ -5,6 +5,7 @@ import (
 	"context"
 	"encoding/base64"
 	"errors"
+	"io"
 	"net/http"
 	"strconv"
 	"time"
@@ -57,18 +58,24 @@ func (c *client) stopPolling() {
 	delete(c.server.polling, c.sid)
 }
 
-// interruptible makes aborting the client fail w's reads and writes, until the
-// returned function is called.
+// interruptible lets w's reads and writes take as long as the client lives.
+// After the returned function, the rest of the request has the ping timeout.
 func (c *client) interruptible(w http.ResponseWriter) func() {
+	controller := http.NewResponseController(w)
+	setDeadline := func(at time.Time) {
+		_ = controller.SetReadDeadline(at) // not every ResponseWriter can
+		_ = controller.SetWriteDeadline(at)
+	}
+	setDeadline(time.Time{})
 	interrupted := make(chan struct{})
 	stop := context.AfterFunc(c.life, func() {
 		defer close(interrupted)
-		controller := http.NewResponseController(w)
-		_ = controller.SetReadDeadline(time.Now()) // not every ResponseWriter can
-		_ = controller.SetWriteDeadline(time.Now())
+		setDeadline(time.Now())
 	})
 	return func() {
-		if !stop() {
+		if stop() {
+			setDeadline(time.Now().Add(c.server.cfg.PingTimeout))
+		} else {
 			<-interrupted
 		}
 	}
@@ -122,6 +129,12 @@ func (c *client) nextPayload(ctx context.Context) (payload []byte, last bool) {
 		}
 	}
 	defer b.recycle()
+	// socket.io-client acts on a close before the packets that come with it, so it
+	// would miss being told not to reconnect. The close waits for the next poll.
+	if b.last && len(b.ends) > 1 {
+		b.ends, b.last = b.ends[:len(b.ends)-1], false
+		c.sendClose()
+	}
 	payload = make([]byte, 0, len(b.data)+len(b.ends))
 	for frame, binary := range b.frames() {
 		if len(payload) > 0 {
@@ -169,7 +182,7 @@ func (c *client) post(w http.ResponseWriter, r *http.Request) {
 		c.end(errPollLost)
 		refuseRequest(w, codeBadRequest, errPollLost.Error())
 	default:
-		_ = writeText(w, []byte("ok")) // the heartbeat finds a client that has gone
+		_, _ = io.WriteString(w, "ok") // not flushed here, where a client that does not read would hold up its own end
 	}
 }
 

@@ -158,6 +158,11 @@ func (r *registry) add(h *holder) {
 		return
 	}
 	cons := r.consumer(h.name)
+	// A tyo-mq client leaves the registry before it frees its name, so if one is
+	// here, h's session has ended since its claim.
+	if cons.holder != nil && cons.holder.client != nil {
+		return
+	}
 	cons.holder, cons.id, cons.socket = h, h.id, h.peer.id
 	for producer := range cons.follows {
 		r.producer(producer).hear("CONNECT", object{"event": "CONNECT", "socket": h.peer.id, "id": h.id, "consumer": h.name})

@@ -343,10 +343,18 @@ func (r *registry) sweep(now time.Time) {
 		}
 	}
 	for _, f := range r.feeds {
-		if len(f.members) > 0 {
+		if len(f.online) > 0 {
 			continue
 		}
-		if _, exists := r.realm.broker.Queue(f.queue); !f.durable || !exists {
+		_, exists := r.realm.broker.Queue(f.queue)
+		if f.stored && !exists { // an administrator has deleted it
+			for m := range f.members {
+				if r.remove(m); m.consumer.holder == nil && len(m.consumer.members) == 0 {
+					r.dropConsumer(m.consumer)
+				}
+			}
+		}
+		if len(f.members) == 0 && (!f.durable || !exists) {
 			r.retire(f)
 		}
 	}

@@ -112,7 +112,7 @@ func BenchmarkIdleConsumers(b *testing.B) {
 	for i := range sockets {
 		ws, _, err := websocket.Dial(b.Context(), "ws://localhost/socket.io/?EIO=4&transport=websocket", options) //nolint:bodyclose // Dial closes it
 		must(b, err)
-		defer ws.CloseNow()
+		b.Cleanup(func() { _ = ws.CloseNow() })
 		sockets[i] = ws
 		for _, frame := range []string{"40", fmt.Sprintf(`42["SUBSCRIBE",{"producer":"p","event":"e","consumer":"c%d"}]`, i), `421["PING",{}]`} {
 			must(b, ws.Write(context.Background(), websocket.MessageText, []byte(frame)))

@@ -69,7 +69,8 @@ func New(cfg Config) (*Server, error) {
 	errorLog, _ := zap.NewStdLogAt(s.log, zap.InfoLevel) // fails only on an unknown level
 	s.http = &http.Server{
 		Handler: s, ErrorLog: errorLog,
-		ReadHeaderTimeout: s.limits.AuthTimeout, IdleTimeout: time.Minute, MaxHeaderBytes: 32 << 10,
+		// WebSockets and polling sessions lift these timeouts: they have a heartbeat.
+		ReadTimeout: s.limits.AuthTimeout, WriteTimeout: time.Minute, IdleTimeout: time.Minute, MaxHeaderBytes: 32 << 10,
 	}
 	if err := s.restore(); err != nil {
 		return nil, errors.Join(err, s.closeRealms())
