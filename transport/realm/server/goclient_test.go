@@ -142,6 +142,28 @@ func TestProducerIsOnlineWhileAnyoneHoldsItsName(t *testing.T) {
 	c.expect("DISCONNECT-c", `{"socket":%q}`, first.id)
 }
 
+func TestRepeatedProducerIsAnnouncedAgain(t *testing.T) {
+	t.Parallel()
+	r := start(t, Config{})
+	first, second := r.dial(), r.dial()
+	first.emit("PRODUCER", `{"name":"p","id":"me"}`)
+	first.sync()
+	c := r.subscriber("c", "")
+	first.expect("SUBSCRIBE-TO-me", `{"name":"c"}`)
+	for _, p := range []*wire{first, second, first} {
+		p.emit("PRODUCER", `{"name":"p","id":"me"}`)
+		c.expect("CONNECT-c", `{"socket":%q}`, p.id)
+	}
+	for w, events := range map[*wire][]string{first: {"ERROR", "SUBSCRIBE-TO-me"}, second: {"SUBSCRIBE-TO-me", "ERROR"}} {
+		for _, event := range events {
+			if got := w.next(); !strings.HasPrefix(got, `42["`+event) {
+				t.Fatalf("got %s, want %s", got, event)
+			}
+		}
+		w.sync()
+	}
+}
+
 func TestGoDeadLettersAreListedAndDiscarded(t *testing.T) {
 	t.Parallel()
 	r := start(t, withAdmin)

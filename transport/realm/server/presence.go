@@ -185,8 +185,27 @@ func (r *registry) addProducer(h *holder) {
 	r.producers[h.name] = append(r.producers[h.name], h)
 	for cons := range r.followers[h.name] {
 		h.hear("SUBSCRIBE-TO", cons.subscribedTo(slices.Sorted(maps.Keys(cons.follows[h.name]))...))
+	}
+	r.announceProducer(h)
+}
+
+func (r *registry) announceProducer(h *holder) {
+	for cons := range r.followers[h.name] {
 		cons.holder.hear("CONNECT", object{"event": "CONNECT", "socket": h.peer.id, "producer": h.name})
 	}
+}
+
+// renewProducer serves a repeated PRODUCER, which is how a client shows newer
+// subscribers that it is online, or takes the name's presence back.
+func (r *registry) renewProducer(h *holder) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.producer(h.name) == h {
+		r.announceProducer(h)
+		return
+	}
+	r.producers[h.name] = slices.DeleteFunc(r.producers[h.name], func(other *holder) bool { return other == h })
+	r.addProducer(h)
 }
 
 // leave takes a connection's names and subscriptions offline.

@@ -136,6 +136,9 @@ func (c *client) onProducer(e event) {
 	if !hasTTL {
 		ttl = defaultTTL
 	}
+	if h := c.producers[name]; h != nil {
+		c.access.realm.registry.renewProducer(h)
+	}
 	if h := c.register(messaging.RoleProducer, name, id); h != nil {
 		h.defaultTTL = ttl
 	}
