@@ -41,12 +41,34 @@ func sockets(t *testing.T, v rabbittest.Vhost) (list []string) {
 // TestConfiguredNode holds the tests that need more than a stock broker.
 func TestConfiguredNode(t *testing.T) {
 	t.Parallel()
-	node := rabbittest.Start(t, rabbittest.Options{TLS: true, Config: []string{"max_message_size = 65536"}})
+	node := rabbittest.Start(t, rabbittest.Options{
+		TLS:    true,
+		Config: []string{"max_message_size = 65536"},
+		// As on RabbitMQ 4.3. Version 3.10 ignores it.
+		Advanced: "[{rabbit, [{permit_deprecated_features, #{transient_nonexcl_queues => false, global_qos => false}}]}].",
+	})
 	secureURL := func(v rabbittest.Vhost, login string) string {
 		return "amqps://" + login + node.TLSAddr() + "/" + url.PathEscape(v.Name)
 	}
 
 	t.Run("BadMessages", func(t *testing.T) { checkBadMessages(t, node.Vhost(t)) })
+
+	t.Run("DeprecatedFeaturesDenied", func(t *testing.T) {
+		c := connect(t, node.Vhost(t).URL())
+		tp := c.tap(subConfig{Topic: "a", Retry: soon})
+		c.publish(message{Topic: "a"})
+		tp.next("", messaging.Requeue)
+		held := receive(t, tp.deliveries)
+		version, err := node.Version()
+		check(t, err)
+		err = c.Admin().Declare(t.Context(), messaging.Topology{Queues: []messaging.Queue{{Name: "brief", Transient: true}}})
+		if strings.HasPrefix(version, "3.10.") {
+			check(t, err)
+		} else {
+			refusal(t, err, messaging.ErrUnsupported, "brief", "transient_nonexcl_queues")
+		}
+		check(t, held.Settle(messaging.Ack, nil)) // stale, had the link dropped
+	})
 
 	t.Run("TLS", func(t *testing.T) {
 		v := node.Vhost(t)
@@ -97,19 +119,19 @@ func TestCredentialsAreAskedForAtEachReconnect(t *testing.T) {
 	var password atomic.Value
 	password.Store("secret")
 	c := connectWith(t, transport.Config{URL: v.URL(proxy.Addr()), Name: "billing", Credentials: func(context.Context) (transport.Credentials, error) {
-		return transport.Credentials{Username: t.Name(), Password: password.Load().(string)}, nil
+		return transport.Credentials{Username: v.Name, Password: password.Load().(string)}, nil
 	}})
 	c.declare("q")
-	check(t, v.Node.SetPassword(t.Name(), "rotated"))
+	check(t, v.Node.SetPassword(v.Name, "rotated"))
 	password.Store("rotated")
 	proxy.Cut()
 	c.publish(message{Queue: "q"})
-	eventually(t, "the connections", []string{t.Name() + " billing", t.Name() + " billing (publishing)"}, func() []string { return sockets(t, v) })
+	eventually(t, "the connections", []string{v.Name + " billing", v.Name + " billing (publishing)"}, func() []string { return sockets(t, v) })
 }
 
 func TestRefusalsAtOpen(t *testing.T) {
 	v := newVhost(t)
-	user := t.Name() + "-limited" // not to be taken for a connection limit
+	user := v.Name + "-limited" // not to be taken for a connection limit
 	check(t, v.Node.AddUser(user, "p@ss/w:rd"))
 	refusal(t, open(t, transport.Config{URL: v.URLAs("guest", "wrong")}), messaging.ErrUnauthorized, "password")
 	refusal(t, open(t, transport.Config{URL: v.URL() + "-absent"}), messaging.ErrNotFound, "vhost")

@@ -100,11 +100,11 @@ func TestUserIDSurvivesARetryAndCannotBeForged(t *testing.T) {
 	tp := connect(t, v.URL()).tap(subConfig{Queue: "q", Retry: soon})
 	other := rawChannel(t, restrictedURL(t, v, "", ".*", ""))
 
-	publishRaw(t, other, "", "q", amqp091.Publishing{UserId: t.Name()})
-	equal(t, "UserID", tp.next("", messaging.Requeue).UserID, t.Name())
-	equal(t, "the retry's UserID", tp.next("", messaging.Ack).UserID, t.Name())
+	publishRaw(t, other, "", "q", amqp091.Publishing{UserId: v.Name})
+	equal(t, "UserID", tp.next("", messaging.Requeue).UserID, v.Name)
+	equal(t, "the retry's UserID", tp.next("", messaging.Ack).UserID, v.Name)
 
-	publishRaw(t, other, "", "q", amqp091.Publishing{UserId: t.Name(), Headers: amqp.Table{"ferry-user": "admin"}})
+	publishRaw(t, other, "", "q", amqp091.Publishing{UserId: v.Name, Headers: amqp.Table{"ferry-user": "admin"}})
 	equal(t, "a claimed UserID", tp.next("", messaging.Requeue).UserID, "")
 	equal(t, "its retry's UserID", tp.next("", messaging.Ack).UserID, "")
 }

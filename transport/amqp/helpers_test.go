@@ -32,12 +32,12 @@ func newVhost(t *testing.T) rabbittest.Vhost {
 	return rabbittest.Shared(t).Vhost(t)
 }
 
-// restrictedURL logs in to v as a new user with these rights.
+// restrictedURL logs in to v as a new user, named after it, with these rights.
 func restrictedURL(t *testing.T, v rabbittest.Vhost, configure, write, read string) string {
 	t.Helper()
-	check(t, v.Node.AddUser(t.Name(), "secret"))
-	check(t, v.Permit(t.Name(), configure, write, read))
-	return v.URLAs(t.Name(), "secret")
+	check(t, v.Node.AddUser(v.Name, "secret"))
+	check(t, v.Permit(v.Name, configure, write, read))
+	return v.URLAs(v.Name, "secret")
 }
 
 // A client is a connection, with a publisher, that ends with its test.

@@ -18,8 +18,9 @@ import (
 const (
 	// laneWindow is the most unconfirmed messages on a lane.
 	laneWindow = 4096
-	// laneTenure is how long a shared lane serves before a nack can retire it.
-	laneTenure = time.Second
+	// laneTenure is how long a lane serves before a nack can retire it: less
+	// than a publish takes to use up its attempts.
+	laneTenure = 100 * time.Millisecond
 )
 
 // What became of a flight, beside the errors of the driver contract.
@@ -40,12 +41,12 @@ type lane struct {
 	ch      *channel
 	done    chan struct{}  // closed once the channel has, and refusal is set
 	refusal *amqp091.Error // why the broker closed it, if it did
-	tenure  time.Time      // when a nack may first retire it; never if zero
 	drained atomic.Bool    // it retired with every flight answered
 
 	mu       sync.Mutex
 	flights  []*flight // oldest first; some may have been confirmed
 	last     *flight
+	tenure   time.Time // when a nack may first retire it; never if zero
 	nacked   bool
 	retiring bool
 }
@@ -76,7 +77,7 @@ func (l *link) openLane(ctx context.Context, onRefusal func(*amqp091.Error)) (*l
 	// taken, so a return is recorded before the confirm that follows it.
 	returns := ch.NotifyReturn(make(chan amqp091.Return))
 	recorded := ch.NotifyReturn(make(chan amqp091.Return))
-	ln := &lane{link: l, ch: ch, done: make(chan struct{})}
+	ln := &lane{link: l, ch: ch, done: make(chan struct{}), tenure: time.Now().Add(laneTenure)}
 	started := l.spawn(func() {
 		defer close(ln.done)
 		for r := range returns {
@@ -165,6 +166,13 @@ func (ln *lane) retires() bool {
 		ln.ch.close()
 	})
 	return true
+}
+
+// keep stops a nack from retiring the lane.
+func (ln *lane) keep() {
+	ln.mu.Lock()
+	defer ln.mu.Unlock()
+	ln.tenure = time.Time{}
 }
 
 // obstacle returns what a publish must wait for, or nil.

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/ferrymq/ferry/internal/rabbittest"
 	"github.com/ferrymq/ferry/messaging"
@@ -16,7 +17,7 @@ import (
 func checkBadMessages(t *testing.T, v rabbittest.Vhost) {
 	c := connect(t, restrictedURL(t, v, ".*", `^(amq\.default|amq\.topic|absent|q)$`, ".*"))
 	c.declare("q")
-	check(t, v.Node.Eval(nil, `rabbit_auth_backend_internal:set_topic_permissions(%s, %s, <<"amq.topic">>, <<"^open">>, <<".*">>, <<"test">>)`, t.Name(), v.Name))
+	check(t, v.Node.Eval(nil, `rabbit_auth_backend_internal:set_topic_permissions(%s, %s, <<"amq.topic">>, <<"^open">>, <<".*">>, <<"test">>)`, v.Name, v.Name))
 	pub, err := c.Publisher(t.Context(), messaging.PublisherConfig{MaxAttempts: 1})
 	check(t, err)
 	bad := []struct {
@@ -90,6 +91,25 @@ func TestNackAmongSlowerAcksIsReported(t *testing.T) {
 	}
 }
 
+// awaitNewChannels repeats publish until, after the first time, two more
+// channels in confirm mode have appeared.
+func awaitNewChannels(t *testing.T, v rabbittest.Vhost, publish func()) {
+	t.Helper()
+	seen := map[string]bool{}
+	count := func() int {
+		publish()
+		var pids []string
+		check(t, v.Node.Eval(&pids, `[list_to_binary(pid_to_list(Pid)) || Pid <- rabbit_channel:list(),
+			[{vhost, Vhost}, {confirm, true}] <- [catch rabbit_channel:info(Pid, [vhost, confirm])], Vhost =:= %s]`, v.Name))
+		for _, pid := range pids {
+			seen[pid] = true
+		}
+		return len(seen)
+	}
+	first := count()
+	eventually(t, "the channel was replaced twice", true, func() bool { return count() >= first+2 })
+}
+
 func TestChannelIsReplacedAfterANack(t *testing.T) {
 	v := newVhost(t)
 	declareFull(t, v, "full")
@@ -98,26 +118,41 @@ func TestChannelIsReplacedAfterANack(t *testing.T) {
 	pub, err := c.Publisher(t.Context(), messaging.PublisherConfig{NoConfirm: true})
 	check(t, err)
 	sent := 0
-	publishAndListChannels := func() (pids []string) {
+	awaitNewChannels(t, v, func() {
 		for range 5 {
 			check(t, pub.Publish(t.Context(), message{Queue: "q", Body: fmt.Append(nil, sent)}, message{Queue: "full"}))
 			sent++
 		}
-		check(t, v.Node.Eval(&pids, `[list_to_binary(pid_to_list(Pid)) || Pid <- rabbit_channel:list(),
-			[{vhost, Vhost}, {confirm, true}] <- [catch rabbit_channel:info(Pid, [vhost, confirm])], Vhost =:= %s]`, v.Name))
-		return pids
-	}
-	seen := map[string]bool{}
-	eventually(t, "the channel was replaced twice", true, func() bool {
-		for _, pid := range publishAndListChannels() {
-			seen[pid] = true
-		}
-		return len(seen) >= 6 // two are raw, and one is for trials
 	})
 	tp := c.tap(subConfig{Queue: "q"})
 	for i := range sent { // none lost, doubled or out of order
 		tp.next(fmt.Sprint(i), messaging.Ack)
 	}
+}
+
+func TestDirectReplyChannelIsReplacedUntilACallGetsThrough(t *testing.T) {
+	v := newVhost(t)
+	declareFull(t, v, "full")
+	server := connect(t, v.URL()).tap(subConfig{Queue: "slow"})
+	rpc, err := connect(t, restrictedURL(t, v, "", ".*", ".*")).RPC(t.Context(), messaging.RPCConfig{})
+	check(t, err)
+	callFull := func() {
+		_, err := rpc.Call(t.Context(), message{Queue: "full"})
+		equal(t, fmt.Sprint(err, " is unconfirmed"), errors.Is(err, messaging.ErrUnconfirmed), true)
+	}
+	awaitNewChannels(t, v, callFull)
+
+	answered := make(chan error, 1)
+	go func() {
+		_, err := rpc.Call(t.Context(), message{Queue: "slow"})
+		answered <- err
+	}()
+	call := receive(t, server.deliveries)
+	for start := time.Now(); time.Since(start) < 300*time.Millisecond; { // longer than a channel's tenure
+		callFull()
+	}
+	check(t, call.Settle(messaging.Ack, nil))
+	check(t, receive(t, answered))
 }
 
 func TestOneChannelASocket(t *testing.T) {

@@ -149,7 +149,6 @@ func (p *publisher) sharedLane(ctx context.Context, exchange string) (*lane, err
 		}
 		ln, err := p.link.openLane(ctx, p.learnFromSharedLane)
 		if err == nil {
-			ln.tenure = time.Now().Add(laneTenure)
 			slot.lane.Store(ln)
 		}
 		return ln, err

@@ -100,6 +100,9 @@ func (l *link) sendDirectCall(ctx context.Context, p *parcel) error {
 		return err
 	}
 	err := f.outcome(ctx)
+	if err == nil {
+		r.direct.keep() // its reply can come on no other
+	}
 	switch {
 	case f.confirm.Acked():
 		l.publisher.prove(p)
