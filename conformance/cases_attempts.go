@@ -72,6 +72,18 @@ var attemptCases = []testCase{
 	}},
 	{attempts, "PoisonMessageBecomesADeadLetter", withAdmin(func(s *scene) { checkPoison(s, nil, nil) })},
 	{attempts, "PoisonMessagesNeighboursAreHandled", withAdmin(func(s *scene) { checkPoison(s, numbered("before", 2), numbered("after", 5)) })},
+	{attempts, "MessageThatNeverRanIsNotConvicted", withAdmin(func(s *scene) {
+		c, worker, busy := s.connect(), s.connect(), s.gate()
+		queue := c.newQueue("slow", "neighbour")
+		tp := worker.handle(subConfig{Queue: queue}, busy.ack)
+		tp.expect("slow")
+		for range 25 {
+			worker.bounce()
+		}
+		busy.open()
+		tp.await("neighbour")
+		c.expectDead(queue)
+	})},
 }
 
 // checkPoison runs one consumer after another, each of which dies on meeting

@@ -236,6 +236,15 @@ var rpcCases = []testCase{
 		requests[1].echo()
 		spared.succeeds()
 	}},
+	{calls, "RequestsTTLDoesNotBoundItsHandler", func(s *scene) {
+		const ttl = 10 * brief
+		c := s.connect()
+		server := c.handle(subConfig{Queue: s.queue("q")}, func(ctx context.Context, d *delivery) (status, error) {
+			outlast(ttl)
+			return echo(ctx, d)
+		})
+		c.caller(messaging.RPCConfig{}).start(message{Queue: server.Queue(), Body: []byte("a"), TTL: ttl}).succeeds()
+	}},
 }
 
 // A caller is an RPC client of a server that echoes.

@@ -36,7 +36,7 @@ func (c testCase) String() string {
 func sharedCases() []testCase {
 	cases := slices.Concat(publishCases, payloadCases, selectCases, exchangeCases, queueCases, adminCases,
 		sharingCases, orderCases, settleCases, retryCases, deadLetterCases, attemptCases, fidelityCases,
-		nameCases, rpcCases, reconnectCases, closeCases, reportCases, helperCases)
+		nameCases, rpcCases, reconnectCases, closeCases, callbackCases, reportCases, helperCases)
 	slices.SortStableFunc(cases, func(a, b testCase) int { return int(a.promise - b.promise) })
 	return cases
 }

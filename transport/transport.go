@@ -30,8 +30,8 @@ type Config struct {
 	// Logger receives every event. If neither it nor OnEvent is set, warnings
 	// go to standard error.
 	Logger *zap.Logger
-	// OnEvent receives every event, from any goroutine. Reconnecting and
-	// handling wait for it, so it should return quickly.
+	// OnEvent receives every event, from any goroutine, and may use or close
+	// the connection. Ferry waits 250 ms for it, then goes on beside it.
 	OnEvent func(messaging.Event)
 	// Middleware wraps every publisher, handler and RPC client.
 	Middleware []messaging.Middleware

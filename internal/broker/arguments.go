@@ -27,6 +27,12 @@ type limits struct {
 	deadExchange, deadKey string
 }
 
+// placementArguments say how a cluster keeps a queue, and change nothing on one node.
+var placementArguments = []string{
+	"x-queue-type", "x-queue-mode", "x-queue-version", "x-queue-leader-locator", "x-queue-master-locator",
+	"x-quorum-initial-group-size", "x-quorum-target-group-size", "x-dead-letter-strategy",
+}
+
 func limitsOf(spec messaging.Queue) (limits, error) {
 	args := arguments{owner: fmt.Sprintf("queue %q", spec.Name), values: spec.Arguments}
 	l := limits{
@@ -40,10 +46,11 @@ func limitsOf(spec messaging.Queue) (limits, error) {
 	if l.rekey && !l.deadLetters {
 		args.fail(messaging.ErrInvalid, "x-dead-letter-routing-key", "needs x-dead-letter-exchange")
 	}
-	// These say how a cluster keeps a queue, and change nothing on one node.
+	if args.number("x-expires") == 0 {
+		args.fail(messaging.ErrInvalid, "x-expires", "must be above 0")
+	}
 	args.choice("x-queue-type", "classic", "quorum")
-	args.known = append(args.known, "x-queue-mode", "x-queue-version", "x-queue-leader-locator", "x-queue-master-locator",
-		"x-quorum-initial-group-size", "x-quorum-target-group-size", "x-dead-letter-strategy")
+	args.known = append(args.known, placementArguments...)
 	return l, args.check()
 }
 
@@ -150,6 +157,9 @@ func (c *comparison) setting(name string, has, wants any) {
 
 func (c *comparison) arguments(has, wants map[string]any) {
 	for _, name := range slices.Concat(slices.Sorted(maps.Keys(has)), slices.Sorted(maps.Keys(wants))) {
+		if slices.Contains(placementArguments, name) && (has[name] == nil || wants[name] == nil) {
+			continue
+		}
 		if strings.HasPrefix(name, "x-") || name == "alternate-exchange" {
 			c.setting(name, orUnset(has[name]), orUnset(wants[name]))
 		}

@@ -38,7 +38,8 @@ type Options struct {
 	// no limit.
 	MaxQueues int
 	// PrefetchBytes stops delivery to a stream that holds this much
-	// unsettled, whatever its prefetch. Zero is 64 MiB.
+	// unsettled, whatever its prefetch. Once a session holds four times as much,
+	// its streams get one message at a time. Zero is 64 MiB.
 	PrefetchBytes int
 
 	// Route hears every Topic message. It calls add to give further queues a

@@ -325,3 +325,15 @@ func TestTheRouteHookAddsQueues(t *testing.T) {
 		r.equal(r.take("q"), "a")
 	})
 }
+
+func TestASessionsStreamsShareABound(t *testing.T) {
+	inBubble(t, Options{PrefetchBytes: 1500}, func(r rig) {
+		var got []string
+		for _, name := range []string{"1", "2", "3", "4", "5"} {
+			st := r.consume(Source{Queue: name, Prefetch: 100})
+			r.ok(r.send(messaging.Message{Queue: name, Body: make([]byte, 1000)}, "abc"))
+			got = append(got, arrived(st))
+		}
+		r.equal(got, []string{"ab", "ab", "ab", "a", "a"})
+	})
+}

@@ -52,7 +52,7 @@ func (s *Session) Declare(t messaging.Topology) (generated string, err error) {
 
 func checkUnreserved(kind, name string) error {
 	if strings.HasPrefix(name, "amq.") {
-		return fmt.Errorf(`%w: the name of %s %q begins with "amq.", which is the broker's own`, messaging.ErrUnauthorized, kind, name)
+		return fmt.Errorf(`%w: the name of %s %q begins with "amq.", which is the broker's own`, messaging.ErrInvalid, kind, name)
 	}
 	return nil
 }

@@ -63,3 +63,18 @@ func (f *fifo) appendTo(dst []Entry) []Entry {
 	}
 	return dst
 }
+
+// An entryHeap gives up entries in their lane's order.
+type entryHeap []Entry
+
+func (h entryHeap) Len() int           { return len(h) }
+func (h entryHeap) Less(i, j int) bool { return h[i].Seq < h[j].Seq }
+func (h entryHeap) Swap(i, j int)      { h[i], h[j] = h[j], h[i] }
+func (h *entryHeap) Push(e any)        { *h = append(*h, e.(Entry)) }
+
+func (h *entryHeap) Pop() any {
+	last := len(*h) - 1
+	e := (*h)[last]
+	(*h)[last], *h = Entry{}, (*h)[:last]
+	return e
+}

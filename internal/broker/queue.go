@@ -1,9 +1,8 @@
 package broker
 
 import (
-	"cmp"
+	"container/heap"
 	"fmt"
-	"slices"
 	"time"
 
 	"github.com/ferrymq/ferry/messaging"
@@ -26,7 +25,7 @@ type queue struct {
 	bindings   map[string]*binding
 
 	ready    *lane
-	returned []Entry // taken from ready and handed back, in their first order
+	returned entryHeap // taken from ready and handed back
 	retries  map[time.Duration]*lane
 	dead     *lane
 	bytes    int // of all those, and of what streams hold, unless stored
@@ -148,9 +147,7 @@ func (q *queue) take() Entry {
 	if len(q.returned) == 0 {
 		return q.ready.take()
 	}
-	e := q.returned[0]
-	q.returned[0], q.returned = Entry{}, q.returned[1:]
-	return e
+	return heap.Pop(&q.returned).(Entry)
 }
 
 func expired(e *Entry) bool { return e.At != 0 && e.At <= now() }
@@ -228,9 +225,8 @@ func (q *queue) handBack(entries []Entry) {
 			continue
 		}
 		q.ready.saveMark(&e)
-		q.returned = append(q.returned, e)
+		heap.Push(&q.returned, e)
 	}
-	slices.SortFunc(q.returned, func(x, y Entry) int { return cmp.Compare(x.Seq, y.Seq) })
 	q.wake()
 }
 

@@ -20,6 +20,7 @@ type Session struct {
 	done     chan struct{}
 	err      error // set before done is closed
 
+	bytes     int // that its streams hold
 	streams   map[*Stream]struct{}
 	exclusive map[*queue]struct{}
 	claims    map[*claim]struct{}

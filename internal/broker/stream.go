@@ -12,7 +12,7 @@ import (
 	"github.com/ferrymq/ferry/transport/driver"
 )
 
-// A Source says what Consume receives. Its fields are those of driver.Source.
+// A Source says what Consume receives. Its first fields are those of driver.Source.
 type Source struct {
 	Queue         string
 	Kind          driver.Kind
@@ -20,6 +20,10 @@ type Source struct {
 	Prefetch      int
 	// NoAck settles each message as Next returns it. Replies implies it.
 	NoAck bool
+	// Volatile keeps a Temporary queue in memory, where a restart loses it.
+	Volatile bool
+	// Unattended keeps suspects from the stream until Attend.
+	Unattended bool
 }
 
 // A Delivery is a message that a stream holds until it is settled.
@@ -111,7 +115,7 @@ func (s *Session) sourceQueue(src Source) (*queue, error) {
 		return nil, err
 	}
 	if src.Kind == driver.Temporary {
-		return s.createQueue(messaging.Queue{Name: src.Queue, Transient: true, Expires: driver.TemporaryQueueLife})
+		return s.createQueue(messaging.Queue{Name: src.Queue, Transient: src.Volatile, Expires: driver.TemporaryQueueLife})
 	}
 	return s.createQueue(messaging.Queue{Name: src.Queue})
 }
@@ -145,8 +149,19 @@ func (st *Stream) suspect(e *Entry) bool {
 }
 
 func (st *Stream) accepts(e *Entry) bool {
-	return st.unsettled == 0 ||
-		st.unsettled < st.source.Prefetch && st.bytes < st.q.b.opts.PrefetchBytes && !st.alone && !st.suspect(e)
+	if st.suspect(e) {
+		return st.unsettled == 0 && !st.source.Unattended
+	}
+	limit := st.q.b.opts.PrefetchBytes
+	return st.unsettled == 0 || st.unsettled < st.source.Prefetch && !st.alone && st.bytes < limit && st.session.bytes < 4*limit
+}
+
+// Attend says that the consumer is free to handle a message.
+func (st *Stream) Attend() {
+	st.q.b.mu.Lock()
+	defer st.q.b.unlock()
+	st.source.Unattended = false
+	st.q.wake()
 }
 
 func (st *Stream) hold(e Entry) Delivery {
@@ -156,10 +171,15 @@ func (st *Stream) hold(e Entry) Delivery {
 	st.lastTag++
 	st.held = append(st.held, heldEntry{st.lastTag, e})
 	st.unsettled++
-	st.bytes += len(e.Record)
+	st.charge(len(e.Record))
 	st.alone = st.suspect(&e)
 	st.q.b.stats.Delivered++
 	return Delivery{Record: e.Record, Native: e.native(), Tag: st.lastTag, Attempt: int(e.Attempt), Redelivered: e.Redelivered}
+}
+
+func (st *Stream) charge(bytes int) {
+	st.bytes += bytes
+	st.session.bytes += bytes
 }
 
 // release returns the unsettled entry with a tag, which it no longer holds.
@@ -175,7 +195,7 @@ func (st *Stream) release(tag uint64) (e Entry, ok bool) {
 		return e, false
 	}
 	st.unsettled--
-	st.bytes -= len(e.Record)
+	st.charge(-len(e.Record))
 	return e, true
 }
 
@@ -271,6 +291,7 @@ func (st *Stream) end(lost bool) {
 func (st *Stream) detach() {
 	st.ended.Store(true)
 	st.held, st.unsettled = nil, 0
+	st.charge(-st.bytes)
 	delete(st.session.streams, st)
 	delete(st.q.streams, st)
 }

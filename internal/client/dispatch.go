@@ -218,6 +218,14 @@ func (d *dispatcher) release(j *job, duties uint8) {
 	d.releaseLocked(j, duties)
 }
 
+// conclude settles j at the broker and releases it, in one step as Stats sees it.
+func (d *dispatcher) conclude(j *job, duties uint8, s driver.Settlement) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	j.feed.stream.Settle(s)
+	d.releaseLocked(j, duties)
+}
+
 func (d *dispatcher) releaseLocked(j *job, duties uint8) {
 	if j.duties -= duties; j.duties > 0 {
 		return

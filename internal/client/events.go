@@ -18,10 +18,27 @@ type reporter struct {
 	log     *zap.Logger
 	onEvent func(messaging.Event)
 	posted  chan messaging.Event
+	running chan struct{} // a slot for each call of onEvent
 }
 
-// maxPosted bounds the driver's events that wait for a slow callback.
-const maxPosted = 256
+const (
+	// maxPosted bounds the driver's events that wait for a slow callback.
+	maxPosted = 256
+	// maxRunning bounds the calls of a callback that never returns.
+	maxRunning = 1 << 16
+	// callbackPatience is how long Ferry waits for a callback of the application's,
+	// which may itself be waiting for Ferry: to close, say, or to publish.
+	callbackPatience = 250 * time.Millisecond
+)
+
+func awaitCallback(returned <-chan struct{}) {
+	patience := time.NewTimer(callbackPatience)
+	defer patience.Stop()
+	select {
+	case <-returned:
+	case <-patience.C:
+	}
+}
 
 func newReporter(opts Options, address string) *reporter {
 	log := opts.Logger
@@ -38,6 +55,7 @@ func newReporter(opts Options, address string) *reporter {
 		log:     log.Named("ferry").With(zap.String("broker", address)),
 		onEvent: opts.OnEvent,
 		posted:  make(chan messaging.Event, maxPosted),
+		running: make(chan struct{}, maxRunning),
 	}
 }
 
@@ -50,9 +68,23 @@ func (r *reporter) report(e messaging.Event) {
 	if entry := r.log.Check(level, e.Kind.String()); entry != nil {
 		entry.Write(eventFields(e)...)
 	}
-	if r.onEvent != nil {
-		r.onEvent(e)
+	if r.onEvent == nil {
+		return
 	}
+	select {
+	case r.running <- struct{}{}:
+	default:
+		return
+	}
+	returned := make(chan struct{})
+	go func() {
+		defer func() {
+			<-r.running
+			close(returned)
+		}()
+		r.onEvent(e)
+	}()
+	awaitCallback(returned)
 }
 
 func eventFields(e messaging.Event) []zap.Field {

@@ -65,7 +65,6 @@ func (j *job) claim() bool { return j.settled.CompareAndSwap(false, true) }
 func (j *job) run() {
 	d := j.feed.dispatcher
 	if j.skip() {
-		d.release(j, 2)
 		return
 	}
 	ctx := j.begin()
@@ -93,10 +92,10 @@ func (j *job) skip() bool {
 	d := j.feed.dispatcher
 	switch {
 	case !j.Expires.IsZero() && !time.Now().Before(j.Expires):
-		j.feed.stream.Settle(driver.Settlement{Tag: j.tag, Outcome: driver.Ack})
 		d.expired.Add(1)
+		d.conclude(j, 2, driver.Settlement{Tag: j.tag, Outcome: driver.Ack})
 	case d.cfg.NoAck && j.Redelivered:
-		j.carryOut(decide(&d.cfg.Retry, j.tag, j.attempt, messaging.Drop, errRedelivered), errRedelivered)
+		j.carryOut(2, messaging.Drop, errRedelivered)
 	default:
 		return false
 	}
@@ -109,12 +108,12 @@ func (j *job) begin() context.Context {
 	if d.cfg.NoAck {
 		j.feed.stream.Settle(driver.Settlement{Tag: j.tag, Outcome: driver.Ack})
 	}
-	hasCaller := j.Call && !j.Expires.IsZero()
+	hasCaller := j.request.isCall() && !j.request.deadline.IsZero()
 	if !d.cfg.Existing && d.cfg.AckTimeout == 0 && !hasCaller {
 		return d.ctx
 	}
 	j.extra = new(jobExtra)
-	if d.cfg.Existing && !j.Call && !d.cfg.NoAck {
+	if d.cfg.Existing && !j.request.isCall() && !d.cfg.NoAck {
 		next := &job{Inbound: j.Inbound}
 		next.Body, next.Headers = bytes.Clone(j.Body), maps.Clone(j.Headers)
 		next.Attempt, next.Redelivered = j.attempt+1, false
@@ -127,8 +126,8 @@ func (j *job) begin() context.Context {
 		j.extra.timesOut = deadline
 		j.extra.timer = time.AfterFunc(d.cfg.AckTimeout, func() { _ = j.Settle(messaging.Requeue, errAckTimeout) })
 	}
-	if hasCaller && (deadline.IsZero() || j.Expires.Before(deadline)) {
-		deadline = j.Expires
+	if hasCaller && (deadline.IsZero() || j.request.deadline.Before(deadline)) {
+		deadline = j.request.deadline
 	}
 	ctx := d.ctx
 	if !deadline.IsZero() {
@@ -160,8 +159,7 @@ func (j *job) handled(status messaging.ConsumerStatus, err error) {
 		err = checkSettlement(status)
 	}
 	if j.claim() {
-		j.settle(status, err)
-		d.release(j, 2)
+		j.settle(2, status, err)
 		return
 	}
 	if err != nil && !j.overdue() {
@@ -177,14 +175,8 @@ func (j *job) overdue() bool {
 // Settle implements messaging.Responder.
 func (j *job) Settle(status messaging.ConsumerStatus, cause error) error {
 	err := checkSettlement(status)
-	if err == nil {
+	if err == nil && (!j.claim() || !j.settle(1, status, cause)) {
 		err = errSettled
-		if j.claim() {
-			defer j.feed.dispatcher.release(j, 1)
-			if j.settle(status, cause) {
-				err = nil
-			}
-		}
 	}
 	return failure("settle", j.id, err)
 }
@@ -192,9 +184,9 @@ func (j *job) Settle(status messaging.ConsumerStatus, cause error) error {
 // Reply implements messaging.Responder.
 func (j *job) Reply(ctx context.Context, m messaging.Message) error { return j.request.reply(ctx, m) }
 
-// settle ends the attempt for whoever claimed it, and reports whether it ended
-// as they asked.
-func (j *job) settle(status messaging.ConsumerStatus, cause error) (asAsked bool) {
+// settle ends the attempt, and some of j's duties, for whoever claimed it. It
+// reports whether the attempt ended as they asked.
+func (j *job) settle(duties uint8, status messaging.ConsumerStatus, cause error) (asAsked bool) {
 	d := j.feed.dispatcher
 	overdue := j.overdue()
 	if overdue {
@@ -202,12 +194,14 @@ func (j *job) settle(status messaging.ConsumerStatus, cause error) (asAsked bool
 		d.timedOut.Add(1)
 	}
 	if cause != nil && isClosed(d.stopped) && errors.Is(cause, messaging.ErrClosed) {
+		d.release(j, duties)
 		return true // the shutdown is to blame, and hands it back
 	}
 	if cause != nil && d.ctx.Err() == nil {
 		d.sub.report(messaging.EventHandlerFailed, j.id, cause)
 	}
 	if j.feed.stale() {
+		d.release(j, duties)
 		return false
 	}
 	if j.request.isCall() {
@@ -216,19 +210,18 @@ func (j *job) settle(status messaging.ConsumerStatus, cause error) (asAsked bool
 	}
 	if d.cfg.NoAck {
 		d.acked.Add(1)
+		d.release(j, duties)
 	} else {
-		j.carryOut(decide(&d.cfg.Retry, j.tag, j.attempt, status, cause), cause)
+		j.carryOut(duties, status, cause)
 	}
 	return !overdue
 }
 
-func (j *job) carryOut(s driver.Settlement, cause error) {
+// carryOut tells the broker last, so that whoever sees the outcome there finds
+// it in the stats and events too.
+func (j *job) carryOut(duties uint8, status messaging.ConsumerStatus, cause error) {
 	d := j.feed.dispatcher
-	if s.Outcome == driver.Retry && d.cfg.Existing {
-		d.retryHere(j.extra.pristine, s.Delay)
-	} else {
-		j.feed.stream.Settle(s)
-	}
+	s := decide(&d.cfg.Retry, j.tag, j.attempt, status, cause)
 	switch s.Outcome {
 	case driver.Ack:
 		d.acked.Add(1)
@@ -237,5 +230,11 @@ func (j *job) carryOut(s driver.Settlement, cause error) {
 	case driver.Dead:
 		d.deadLettered.Add(1)
 		d.sub.conn.events.report(deadLetterEvent(d.sub.Queue(), j.id, s, cause))
+	}
+	if s.Outcome == driver.Retry && d.cfg.Existing {
+		d.retryHere(j.extra.pristine, s.Delay)
+		d.release(j, duties)
+	} else {
+		d.conclude(j, duties, s)
 	}
 }

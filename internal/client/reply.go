@@ -18,7 +18,7 @@ type request struct {
 	conn                   *connection
 	replyTo, correlationID string
 	call                   bool
-	expires                time.Time
+	deadline               time.Time   // the caller's, if it is known
 	answered               atomic.Bool // a call takes one answer
 }
 
@@ -26,7 +26,11 @@ func newRequest(c *connection, in *driver.Inbound) *request {
 	if in.ReplyTo == "" {
 		return nil
 	}
-	return &request{conn: c, replyTo: in.ReplyTo, correlationID: in.CorrelationID, call: in.Call, expires: in.Expires}
+	r := &request{conn: c, replyTo: in.ReplyTo, correlationID: in.CorrelationID, call: in.Call}
+	if in.TTL == 0 { // otherwise the request may expire while its caller still waits
+		r.deadline = in.Expires
+	}
+	return r
 }
 
 func (r *request) isCall() bool { return r != nil && r.call }
@@ -65,9 +69,9 @@ func (r *request) conclude(ctx context.Context, status messaging.ConsumerStatus,
 	if r.answered.Load() {
 		return
 	}
-	if !r.expires.IsZero() {
+	if !r.deadline.IsZero() {
 		var cancel context.CancelFunc
-		ctx, cancel = context.WithDeadline(ctx, r.expires)
+		ctx, cancel = context.WithDeadline(ctx, r.deadline)
 		defer cancel()
 	}
 	if err := r.answer(ctx, messaging.Message{}, remoteError(status, cause)); err != nil && ctx.Err() == nil {

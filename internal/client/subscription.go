@@ -34,6 +34,8 @@ func handlerOf(ctx context.Context) *subscription {
 func (co *consumer) subscribe(ctx context.Context, src driver.Source, h messaging.Handler) (*subscription, error) {
 	s := &subscription{conn: co.conn, consumer: co, source: src, started: make(chan struct{})}
 	s.queue.Store(&src.Queue)
+	s.shutdown = newShutdown(s.conn.shutdown.cleanup)
+	s.source.Done = s.shutdown.done
 	s.init(s)
 	s.resource = &resource{
 		label: fmt.Sprintf("subscription to queue %q", src.Queue),
@@ -41,13 +43,13 @@ func (co *consumer) subscribe(ctx context.Context, src driver.Source, h messagin
 	}
 	if err := s.conn.keep(ctx, s.resource); err != nil {
 		co.ownQueues.remove(src.Queue)
+		s.shutdown.finish()
 		return nil, err
 	}
 	at := messaging.Endpoint{Name: co.cfg.Name, Queue: s.Queue(), Topic: src.Pattern, Group: src.Subscription.Group}
 	h, _ = wrap(s.conn, at, h, func(m messaging.Middleware) func(messaging.Endpoint, messaging.Handler) messaging.Handler {
 		return m.Handle
 	})
-	s.shutdown = newShutdown(s.conn.shutdown.cleanup)
 	s.start(h)
 	co.subscriptions.add(s)
 	close(s.started)

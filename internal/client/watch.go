@@ -103,8 +103,8 @@ func (w *watch) stop() {
 	})
 }
 
-func (w *watch) close(ctx context.Context) error {
+func (w *watch) close(context.Context) error {
 	w.stop()
-	_ = await(ctx, w.finished) // a function that is stuck loses no message
+	awaitCallback(w.finished)
 	return nil
 }

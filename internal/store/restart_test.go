@@ -228,3 +228,12 @@ func randomStep(r *rig, random *rand.Rand, step int) string {
 	}
 	return ""
 }
+
+func TestATemporaryQueueSurvivesACrash(t *testing.T) {
+	r := newRig(t)
+	r.consume(broker.Source{Queue: "q", Kind: driver.Temporary, Pattern: "t"})
+	r.check(r.publish(numbered(messaging.Message{Topic: "t"}, 0, 3)))
+	r.crash()
+	r.check(r.publish(numbered(messaging.Message{Topic: "t"}, 3, 1)))
+	r.drain("q", 0, 4, ack)
+}

@@ -7,19 +7,19 @@ import (
 	"github.com/ferrymq/ferry/transport/driver"
 )
 
-// spilledRig has a temporary queue "q" that holds ten times what memory allows
+// spilledRig has a volatile queue "q" that holds ten times what memory allows
 // it. Of its messages 0 is dead, 1 waits for a retry, 2 to 9 were handed back,
 // and the returned consumer holds 2 to 5 of those.
 func spilledRig(t *testing.T) (*rig, *consumer) {
 	r := (&rig{TB: t, dir: t.TempDir(), limits: broker.Options{MaxQueueBytes: 100 << 10}}).start()
-	first := r.consume(broker.Source{Queue: "q", Kind: driver.Temporary, Prefetch: 10})
+	first := r.consume(broker.Source{Queue: "q", Kind: driver.Temporary, Volatile: true, Prefetch: 10})
 	r.check(r.publish(numbered(toQueue("q", 1000), 0, 10)))
 	for _, s := range []driver.Settlement{drop, later} {
 		s.Tag = first.next().Tag
 		first.Settle(s)
 	}
 	first.Close()
-	stuck := r.consume(broker.Source{Queue: "q", Kind: driver.Temporary, Prefetch: 4})
+	stuck := r.consume(broker.Source{Queue: "q", Kind: driver.Temporary, Volatile: true, Prefetch: 4})
 	r.check(r.publish(numbered(toQueue("q", 1000), 10, 990)))
 	r.sync()
 	if r.storedLanes() != 3 {
@@ -34,7 +34,7 @@ func (r *rig) storedLanes() int {
 	return len(lanes)
 }
 
-func TestATemporaryQueueSpillsAndLosesNothing(t *testing.T) {
+func TestAVolatileQueueSpillsAndLosesNothing(t *testing.T) {
 	r, stuck := spilledRig(t)
 	if got, want := r.status("q"), (broker.QueueStatus{Name: "q", Ready: 994, Unsettled: 4, Waiting: 1, DeadLetters: 1, Consumers: 1}); got != want {
 		t.Fatalf("the queue is %+v, want %+v", got, want)
@@ -58,7 +58,7 @@ func TestASpilledQueueGoesFromTheStoreAtARestart(t *testing.T) {
 
 func TestASpilledQueueReturnsToMemoryOnceItIsEmpty(t *testing.T) {
 	r := (&rig{TB: t, dir: t.TempDir(), limits: broker.Options{MaxQueueBytes: 100 << 10}}).start()
-	r.consume(broker.Source{Queue: "q", Kind: driver.Temporary}).Close()
+	r.consume(broker.Source{Queue: "q", Kind: driver.Temporary, Volatile: true}).Close()
 	for _, step := range []struct{ messages, lanes int }{{500, 1}, {5, 0}, {500, 1}, {5, 0}} {
 		r.check(r.publish(numbered(toQueue("q", 1000), 0, step.messages)))
 		if r.sync(); r.storedLanes() != step.lanes {

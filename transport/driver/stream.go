@@ -17,6 +17,9 @@ type Source struct {
 	Pattern, From string
 	// Prefetch is the most unsettled messages that the stream may hold.
 	Prefetch int
+	// Done is closed once the subscription will not consume again, on this link
+	// or another. It is nil for Replies.
+	Done <-chan struct{}
 
 	// What the application asked for, with defaults filled in. Ferry acts on
 	// it; it is here for a broker that has groups or retries of its own.
@@ -49,7 +52,8 @@ const TemporaryQueueLife = time.Minute
 // How a message that keeps killing its consumer is found. Once it has come
 // back unsettled SuspectAfter times it is delivered alone, and once it has
 // been lost alone ConvictAfter times it is a dead letter with PoisonReason.
-// A clean hand-back never counts toward ConvictAfter.
+// A clean hand-back never counts toward ConvictAfter, and a stream gets no such
+// suspect before its first Next: its workers may all be busy since an earlier link.
 const (
 	SuspectAfter = 5
 	ConvictAfter = 5

@@ -24,18 +24,18 @@ type Broker struct {
 	engine  *broker.Broker
 	network Network
 
-	mu          sync.Mutex // is taken before the engine's lock
-	published   []broker.Delivery
-	refusals    []error
-	duplicates  int
-	interrupted map[string]bool // queues whose consumers were cut and are not back
+	mu         sync.Mutex // is taken before the engine's lock
+	published  []broker.Delivery
+	refusals   []error
+	duplicates int
+	subscribed map[<-chan struct{}]string // the queue of each subscription, by its Done
 
 	deadMu sync.Mutex // is taken under the engine's lock
 	dead   []broker.DeadLetter
 }
 
 func newBroker(name string, kit bool) *Broker {
-	b := &Broker{name: name, kit: kit, interrupted: map[string]bool{}}
+	b := &Broker{name: name, kit: kit, subscribed: map[<-chan struct{}]string{}}
 	opts := broker.Options{MaxQueueBytes: capacity, MaxMemoryBytes: capacity}
 	if kit {
 		opts.OnDeadLetter = func(_ string, d broker.DeadLetter) {
@@ -103,27 +103,40 @@ func (b *Broker) Wait(ctx context.Context) error {
 	for {
 		changed := make(chan struct{})
 		b.engine.OnChange(func() { close(changed) })
-		busy := b.busyQueues()
+		busy, ended := b.busyQueues()
 		if len(busy) == 0 {
 			return nil
 		}
 		select {
 		case <-changed:
+		case <-ended:
 		case <-ctx.Done():
 			return fmt.Errorf("memory: waiting for %s: %w", strings.Join(busy, " and "), ctx.Err())
 		}
 	}
 }
 
-func (b *Broker) busyQueues() (busy []string) {
+// busyQueues also returns the Done of a subscription that has work, since one
+// that ends during an outage does so without a change at the broker.
+func (b *Broker) busyQueues() (busy []string, ended <-chan struct{}) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
+	wanted := map[string]<-chan struct{}{}
+	for done, queue := range b.subscribed {
+		select {
+		case <-done:
+			delete(b.subscribed, done)
+		default:
+			wanted[queue] = done
+		}
+	}
 	for _, q := range b.engine.Queues() {
-		if q.Unsettled > 0 || q.Ready+q.Waiting > 0 && (q.Consumers > 0 || b.interrupted[q.Name]) {
+		if done := wanted[q.Name]; q.Unsettled > 0 || q.Ready+q.Waiting > 0 && done != nil {
+			ended = done
 			busy = append(busy, fmt.Sprintf("queue %q (%d ready, %d unsettled, %d to be retried)", q.Name, q.Ready, q.Unsettled, q.Waiting))
 		}
 	}
-	return busy
+	return busy, ended
 }
 
 // Published returns every message whose publish has succeeded, in order,
@@ -150,31 +163,19 @@ func (b *Broker) DeadLetters() []messaging.DeadLetter {
 
 // Cut drops every link with no goodbye, as a network fault does. Unsettled
 // messages go back to their queues, and connections repair themselves.
-func (b *Broker) Cut() { b.interrupt(b.network.Cut) }
+func (b *Broker) Cut() { b.network.Cut() }
 
 // Down is Cut, and also refuses new links until Restore: an outage.
-func (b *Broker) Down() { b.interrupt(b.network.Down) }
+func (b *Broker) Down() { b.network.Down() }
 
 // Restore ends an outage.
 func (b *Broker) Restore() { b.network.Restore() }
 
-func (b *Broker) interrupt(cut func()) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	for _, q := range b.engine.Queues() {
-		if q.Consumers > 0 {
-			b.interrupted[q.Name] = true
-		}
-	}
-	cut()
-}
-
-// resumed notes that a queue has a consumer again.
-func (b *Broker) resumed(queue string) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if q, _ := b.engine.Queue(queue); q.Consumers > 0 {
-		delete(b.interrupted, queue)
+func (b *Broker) noteSubscription(done <-chan struct{}, queue string) {
+	if b.kit && done != nil {
+		b.mu.Lock()
+		defer b.mu.Unlock()
+		b.subscribed[done] = queue
 	}
 }
 

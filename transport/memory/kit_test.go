@@ -170,3 +170,60 @@ func TestURLs(t *testing.T) {
 		check(t, conn.Close(ctx))
 	}
 }
+
+func acknowledge(context.Context, *messaging.Delivery) (messaging.ConsumerStatus, error) {
+	return messaging.Ack, nil
+}
+
+func TestStatsAndEventsAreCompleteAfterWait(t *testing.T) {
+	b := memory.NewBroker()
+	defer b.Close()
+	ctx := t.Context()
+	var reported atomic.Int64
+	conn := must(transport.Config{URL: b.URL(), OnEvent: func(e messaging.Event) {
+		if e.Kind == messaging.EventDeadLettered {
+			reported.Add(1)
+		}
+	}}.Open(ctx))
+	defer conn.Close(ctx)
+	sub := must(must(conn.Consumer(ctx, messaging.ConsumerConfig{})).Subscribe(ctx, messaging.SubscriptionConfig{Queue: "q"},
+		func(context.Context, *messaging.Delivery) (messaging.ConsumerStatus, error) { return messaging.Drop, nil }))
+	publisher := must(conn.Publisher(ctx, messaging.PublisherConfig{}))
+	for n := 1; n <= 1000; n++ {
+		check(t, publisher.Publish(ctx, messaging.Message{Queue: "q"}))
+		check(t, b.Wait(ctx))
+		if got := sub.Stats(); got != (messaging.Stats{Delivered: n, DeadLettered: n}) || reported.Load() != int64(n) {
+			t.Fatalf("after %d messages: %+v, and %d events", n, got, reported.Load())
+		}
+	}
+}
+
+func TestWaitForgetsASubscriptionThatEndsDuringAnOutage(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		conn, b := memory.Open(t)
+		ctx := t.Context()
+		sub := must(must(conn.Consumer(ctx, messaging.ConsumerConfig{})).Subscribe(ctx, messaging.SubscriptionConfig{Queue: "q"}, acknowledge))
+		b.Down()
+		check(t, sub.Close(ctx))
+		b.Restore()
+		check(t, must(conn.Publisher(ctx, messaging.PublisherConfig{})).Publish(ctx, messaging.Message{Queue: "q"}))
+		check(t, b.Wait(ctx))
+	})
+}
+
+func TestWaitOutlastsTheCrashOfOneConnection(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		conn, b := memory.Open(t)
+		ctx, cfg := t.Context(), transport.Config{URL: b.URL(), OnEvent: func(messaging.Event) {}}
+		connector, network, err := memory.Dial(cfg)
+		check(t, err)
+		worker := must(cfg.OpenConnector(ctx, connector))
+		defer worker.Close(ctx)
+		sub := must(must(worker.Consumer(ctx, messaging.ConsumerConfig{})).Subscribe(ctx, messaging.SubscriptionConfig{Queue: "q"}, acknowledge))
+		network.Cut()
+		check(t, must(conn.Publisher(ctx, messaging.PublisherConfig{})).Publish(ctx, messaging.Message{Queue: "q"}))
+		if check(t, b.Wait(ctx)); sub.Stats().Acked != 1 {
+			t.Error("Wait returned before the message was handled")
+		}
+	})
+}

@@ -112,12 +112,14 @@ func (l *link) Flush(context.Context) error {
 }
 
 func (l *link) Consume(_ context.Context, src driver.Source, listener driver.StreamListener) (driver.Stream, error) {
-	st, err := l.Session.Consume(broker.Source{Queue: src.Queue, Kind: src.Kind, Pattern: src.Pattern, From: src.From, Prefetch: src.Prefetch}, listener)
+	st, err := l.Session.Consume(broker.Source{
+		Queue: src.Queue, Kind: src.Kind, Pattern: src.Pattern, From: src.From, Prefetch: src.Prefetch, Unattended: true,
+	}, listener)
 	if err != nil {
 		return nil, err
 	}
-	l.broker.resumed(st.Queue())
-	return stream{st}, nil
+	l.broker.noteSubscription(src.Done, st.Queue())
+	return &stream{Stream: st}, nil
 }
 
 func (l *link) Remove(_ context.Context, src driver.Source) error { return l.Session.Remove(src.Queue) }
@@ -147,7 +149,7 @@ func (l *link) Get(_ context.Context, queue string, in *driver.Inbound) (driver.
 		return nil, err
 	}
 	decode(&d, in)
-	return stream{st}, nil
+	return &stream{Stream: st}, nil
 }
 
 func (l *link) DeadLetters(_ context.Context, queue string, limit int) ([]messaging.DeadLetter, error) {
@@ -167,9 +169,16 @@ func (l *link) DeleteExchange(_ context.Context, exchange string) error {
 	return l.Session.DeleteExchange(exchange)
 }
 
-type stream struct{ *broker.Stream }
+type stream struct {
+	*broker.Stream
+	attended bool
+}
 
-func (s stream) Next(in *driver.Inbound) bool {
+func (s *stream) Next(in *driver.Inbound) bool {
+	if !s.attended {
+		s.attended = true
+		s.Attend()
+	}
 	d, ok := s.Stream.Next()
 	if ok {
 		decode(&d, in)
@@ -177,7 +186,7 @@ func (s stream) Next(in *driver.Inbound) bool {
 	return ok
 }
 
-func (s stream) Settle(settlement driver.Settlement) {
+func (s *stream) Settle(settlement driver.Settlement) {
 	if settlement.Outcome == driver.Ack {
 		s.Ack(settlement.Tag)
 	} else {
@@ -185,12 +194,12 @@ func (s stream) Settle(settlement driver.Settlement) {
 	}
 }
 
-func (s stream) Cancel(context.Context) error {
+func (s *stream) Cancel(context.Context) error {
 	s.Stream.Cancel()
 	return nil
 }
 
-func (s stream) Close(context.Context) error {
+func (s *stream) Close(context.Context) error {
 	s.Stream.Close()
 	return nil
 }

@@ -27,11 +27,13 @@ type stream struct {
 	taking *ext.Buffer
 	rest   []byte // of taking
 	owed   int    // credit not yet returned
+	asked  bool   // Next has been called
 }
 
 func (l *link) Consume(ctx context.Context, src driver.Source, listener driver.StreamListener) (driver.Stream, error) {
 	s := &stream{link: l, listener: listener, source: ext.Source{
 		Kind: src.Kind, Queue: src.Queue, Pattern: src.Pattern, From: src.From, Consumer: src.Consumer.Name, Prefetch: src.Prefetch,
+		Volatile: src.Subscription.NoAck,
 	}}
 	var err error
 	if s.id, err = l.open(ctx, ext.TypeConsume, &s.source, &s.queue, s); err != nil {
@@ -68,6 +70,10 @@ func (s *stream) receive(f ext.Frame) error {
 func (s *stream) Queue() string { return string(s.queue) }
 
 func (s *stream) Next(in *driver.Inbound) bool {
+	if !s.asked && s.listener != nil { // the first Credit lets suspects come
+		s.asked = true
+		s.link.conn.Send(ext.TypeCredit, s.id, new(ext.Number))
+	}
 	for len(s.rest) == 0 {
 		s.taking.Free()
 		s.mu.Lock()

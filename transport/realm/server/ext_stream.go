@@ -38,6 +38,7 @@ func (c *extClient) consume(f ext.Frame) (ext.Body, error) {
 	var err error
 	s.stream, err = c.session.Consume(broker.Source{
 		Queue: src.Queue, Kind: src.Kind, Pattern: src.Pattern, From: src.From, Prefetch: src.Prefetch,
+		Volatile: src.Volatile, Unattended: true,
 	}, s)
 	if err != nil {
 		return nil, err
@@ -201,6 +202,10 @@ func (c *extClient) credit(f ext.Frame) error {
 	}
 	if uint64(count) > uint64(int64(s.source.Prefetch)-s.credit.Load()) {
 		return fmt.Errorf("%w: a stream got credit for more than it was sent", ext.ErrProtocol)
+	}
+	if count == 0 {
+		s.stream.Attend()
+		return nil
 	}
 	s.credit.Add(int64(count))
 	s.Ready()

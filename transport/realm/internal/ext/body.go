@@ -63,6 +63,7 @@ type Source struct {
 	Queue, Pattern, From string
 	Consumer             string // the name, if any, under which tyo-mq producers hear of it
 	Prefetch             int
+	Volatile             bool // a Temporary queue need not survive a restart
 }
 
 func (s *Source) code(c *coder) {
@@ -72,6 +73,7 @@ func (s *Source) code(c *coder) {
 	c.text(&s.From)
 	c.text(&s.Consumer)
 	c.count(&s.Prefetch)
+	c.flags(&s.Volatile)
 }
 
 // Credited reports whether Credit, not Settle, makes room in the stream.
