@@ -214,7 +214,7 @@ func TestHelpAndCompletion(t *testing.T) {
 		}
 	}
 	for want, args := range map[string][]string{
-		"ferry version ": {"version"}, `{"version":`: {"version", "--json"}, "__start_ferry": {"completion", "bash"},
+		"ferry version": {"version"}, `{"version":`: {"version", "--json"}, "__start_ferry": {"completion", "bash"},
 		"replay": {"__complete", "dlq", "re"}, "--queue": {"__complete", "publish", "--qu"}, "debug": {"__complete", "serve", "--log-level", ""},
 	} {
 		if got := sh.ok(args...); !strings.Contains(got, want) {

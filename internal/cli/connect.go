@@ -211,7 +211,11 @@ func (r *eventReporter) report(e messaging.Event) {
 			}
 		}
 		r.down = r.down || e.Kind == messaging.EventDisconnected
-		if text := fmt.Sprintf("%v: %s", e.Kind, describe(e.Err)); text != r.last {
+		text := describe(e.Err)
+		if e.Kind != messaging.EventWarning {
+			text = fmt.Sprintf("%v: %s", e.Kind, text)
+		}
+		if text != r.last {
 			r.last = text
 			r.warnf("%s", text)
 		}

@@ -71,7 +71,7 @@ func readLines(ctx context.Context, r io.Reader) *lineReader {
 	lr := &lineReader{lines: make(chan line, maxBatchLines), budget: semaphore.NewWeighted(maxReadAhead)}
 	lr.stop = func() {
 		_ = input.Close()
-		for len(lr.next(maxBatchLines)) > 0 { //nolint:revive // it frees the goroutine, and waits for it
+		for len(lr.next(maxBatchLines)) > 0 { // it frees the goroutine, and waits for it
 		}
 	}
 	go func() {

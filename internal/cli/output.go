@@ -113,11 +113,11 @@ func (v view) readable() []byte {
 	for _, f := range v.properties() {
 		pairs = append(pairs, f.name+"="+show(f.value))
 	}
-	text := strings.Join(pairs, " ") + "\n"
+	text := []byte(strings.Join(pairs, " ") + "\n")
 	for _, name := range slices.Sorted(maps.Keys(v.Headers)) {
-		text += "  " + word(name) + ": " + escape(v.Headers[name]) + "\n"
+		text = fmt.Appendf(text, "  %s: %s\n", word(name), escape(v.Headers[name]))
 	}
-	return []byte(text + escapeLines(string(v.Body), "  | "))
+	return append(text, escapeLines(string(v.Body), "  | ")...)
 }
 
 func (a *app) write(output []byte) error {

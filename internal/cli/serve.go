@@ -145,8 +145,7 @@ func (a *app) serve(ctx context.Context, f serveFlags) error {
 		}
 	}
 	err = cmp.Or(err, s.Shutdown(context.WithoutCancel(ctx))) // the server bounds its own drain
-	<-served
-	return err
+	return cmp.Or(err, <-served)
 }
 
 func explainListen(err error, address string) error {

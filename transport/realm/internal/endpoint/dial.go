@@ -87,6 +87,27 @@ func explain(err error, resp *http.Response) error {
 	return fmt.Errorf("%w: %s; check that the host and port are a realm server's", messaging.ErrInvalid, answer)
 }
 
+var errHungUp = fmt.Errorf("the server closed the connection: %w", io.EOF)
+
+// Reader is Conn.Reader with a plain error for a server that has gone.
+func (s *Socket) Reader(ctx context.Context) (websocket.MessageType, io.Reader, error) {
+	typ, r, err := s.Conn.Reader(ctx)
+	if errors.Is(err, io.EOF) {
+		err = errHungUp
+	}
+	return typ, r, err
+}
+
+// Read is Conn.Read by way of Reader.
+func (s *Socket) Read(ctx context.Context) (websocket.MessageType, []byte, error) {
+	typ, r, err := s.Reader(ctx)
+	if err != nil {
+		return 0, nil, err
+	}
+	message, err := io.ReadAll(r)
+	return typ, message, err
+}
+
 // Write is Conn.Write in few system calls: a masked message would otherwise
 // leave in pieces of 4 KiB. Calls must not overlap.
 func (s *Socket) Write(ctx context.Context, typ websocket.MessageType, p []byte) error {
