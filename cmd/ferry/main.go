@@ -7,10 +7,15 @@ import (
 	"os"
 	"os/signal"
 	"syscall"
+	"time"
 
 	"github.com/ferrymq/ferry/internal/cli"
 	_ "github.com/ferrymq/ferry/transport/all"
 )
+
+// echoWithin is how soon a second signal is the first one again: timeout(1)
+// signals both the command and its process group.
+const echoWithin = 250 * time.Millisecond
 
 func main() {
 	// A closed pipe must be a write error, so that messages can be handed back.
@@ -22,7 +27,9 @@ func main() {
 	go func() {
 		<-signals
 		drain()
-		<-signals
+		for first := time.Now(); time.Since(first) < echoWithin; {
+			<-signals
+		}
 		os.Exit(cli.ExitInterrupted)
 	}()
 	os.Exit(cli.Run(ctx, os.Args[1:], cli.ProcessEnv()))

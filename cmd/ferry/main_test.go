@@ -256,6 +256,7 @@ func TestSecondInterruptExitsAtOnce(t *testing.T) {
 	// More than a pipe holds, so that the command has read some of it.
 	must(io.WriteString(p.stdin, strings.Repeat(strings.Repeat("x", 1023)+"\n", 256)))
 	p.signal(os.Interrupt)
+	p.signal(syscall.SIGTERM) // so soon, it is a wrapper's echo
 	p.awaitLine(p.stderr, "interrupt again")
 	p.signal(os.Interrupt)
 	p.exits(cli.ExitInterrupted)
