@@ -172,7 +172,9 @@ func (p *printer) handle(ctx context.Context, d *messaging.Delivery) (messaging.
 	defer p.activity.Add(1)
 	status, err := p.output.write(ctx, d, p.render(d))
 	if err != nil {
-		p.stop(ctx, outputError(err))
+		if ctx.Err() == nil { // otherwise the drain, or a caller, has given up on the reader
+			p.stop(ctx, outputError(err))
+		}
 		return messaging.Requeue, messaging.ErrClosed // while closing, that uses up no attempt
 	}
 	if p.flags.replies && d.ReplyTo != "" {
