@@ -329,7 +329,7 @@ func (d *dispatcher) finish(ctx context.Context, h *hold) error {
 	close(finished)
 	watching.Wait()
 	if err != nil {
-		return fmt.Errorf("%w with %d messages unfinished, which go back to queue %q", err, unfinished, d.sub.Queue())
+		return fmt.Errorf("%w; unfinished messages (%d) go back to queue %q", err, unfinished, d.sub.Queue())
 	}
 	d.workers.Wait()
 	return nil
