@@ -33,5 +33,6 @@
 //
 // Retries are brought back by the queue's subscriptions, or by Admin's Get and
 // Inspect, and their due times rely on the clients' clocks. A message that
-// kills its consumer is found only on a quorum queue.
+// kills its consumer is found only on a quorum queue. RabbitMQ's streams can be
+// published to, but not read.
 package amqp

@@ -9,6 +9,7 @@ import (
 
 	"github.com/rabbitmq/amqp091-go"
 
+	"github.com/ferrymq/ferry/messaging"
 	"github.com/ferrymq/ferry/transport/driver"
 )
 
@@ -16,6 +17,8 @@ const (
 	// sideQueuesKey is the routing key of the notice that a queue, named in
 	// the body, now has side queues.
 	sideQueuesKey = "ferry.side-queues"
+	// noticePatience is how long that notice's confirm may delay a retry.
+	noticePatience = time.Second
 )
 
 // rebindKey is the routing key of the notice that an exchange was made anew.
@@ -140,6 +143,23 @@ func (k *keeper) listen(ctx context.Context) error {
 		l.fail(fmt.Errorf("the broker ended the consumer of %q", queue))
 	})
 	return nil
+}
+
+// announceSideQueues waits until the notice is sent, but only briefly for its
+// confirm: a listener that is closing or whose node is down nacks it, and one
+// whose node is silent holds it up for a minute.
+func (l *link) announceSideQueues(ctx context.Context, queue string) error {
+	for {
+		brief, cancel := context.WithTimeout(ctx, noticePatience)
+		_, err := l.signalKey(brief, sideQueuesKey, queue)
+		cancel()
+		if errors.Is(err, messaging.ErrUnconfirmed) {
+			return nil
+		}
+		if !errors.Is(err, context.DeadlineExceeded) || ctx.Err() != nil {
+			return err
+		}
+	}
 }
 
 // signalKey publishes to whoever is bound under key, and reports whether anyone is.

@@ -134,9 +134,7 @@ func (d *sides) ensure(force bool) error {
 		return err
 	}
 	l.noticeSideQueues(s.src.Queue)
-	if _, err := l.signalKey(s.work, sideQueuesKey, s.src.Queue); !errors.Is(err, errNacked) { // by a link that is closing
-		l.warn(fmt.Sprintf("tell the other consumers of queue %q about its retries", s.src.Queue), err)
-	}
+	l.warn(fmt.Sprintf("tell the other consumers of queue %q about its retries", s.src.Queue), l.announceSideQueues(s.work, s.src.Queue))
 	return nil
 }
 
