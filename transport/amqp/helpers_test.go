@@ -155,6 +155,20 @@ func declareFull(t testing.TB, v rabbittest.Vhost, queue string) {
 	declareRaw(t, rawChannel(t, v.URL()), queue, false, amqp091.Table{"x-max-length": int32(0), "x-overflow": "reject-publish"})
 }
 
+// declareSilent makes the queue "silent", bound to amq.direct, which answers
+// nothing until it is resumed, like one whose node has fallen silent.
+func declareSilent(t testing.TB, v rabbittest.Vhost, key string) (resume func()) {
+	t.Helper()
+	raw := rawChannel(t, v.URL())
+	declareRaw(t, raw, "silent", true, nil)
+	check(t, raw.QueueBind("silent", key, "amq.direct", false, nil))
+	tell := func(verb string) {
+		check(t, v.Node.Eval(nil, `{ok, Q} = rabbit_amqqueue:lookup(rabbit_misc:r(%s, queue, <<"silent">>)), sys:`+verb+`(amqqueue:get_pid(Q))`, v.Name))
+	}
+	tell("suspend")
+	return func() { tell("resume") }
+}
+
 func publishRaw(t testing.TB, ch *amqp091.Channel, exchange, key string, p amqp091.Publishing) {
 	t.Helper()
 	confirm, err := ch.PublishWithDeferredConfirm(exchange, key, false, false, p)

@@ -21,6 +21,8 @@ const (
 	// laneTenure is how long a lane serves before a nack can retire it: less
 	// than a publish takes to use up its attempts.
 	laneTenure = 100 * time.Millisecond
+	// lanePatience is how long publishers wait for a retiring lane's answers.
+	lanePatience = 3 * time.Second
 )
 
 // What became of a flight, beside the errors of the driver contract.
@@ -28,6 +30,7 @@ var (
 	errLaneClosed = errors.New("the channel had closed, or is about to") // so it was not sent
 	errCutOff     = errors.New("the broker closed the channel before it confirmed")
 	errMistakable = errors.New("the broker returned a message with the same address and ID")
+	errOverdue    = errors.New("the broker has not answered, on a channel where it turned down another message")
 	errNacked     = fmt.Errorf("%w: the broker did not take it; a queue that it reaches is full or unavailable", messaging.ErrUnconfirmed)
 )
 
@@ -35,12 +38,14 @@ var (
 //
 // If a channel's first message to a quorum queue finds the leader's node down,
 // RabbitMQ 3 nacks all that the channel sends to that queue until the node is
-// back. So a lane that has had a nack gives way to a new one.
+// back, and takes 7 s over each if the node is silent. So a lane that has had a
+// nack gives way to a new one.
 type lane struct {
 	link    *link
 	ch      *channel
 	done    chan struct{}  // closed once the channel has, and refusal is set
 	refusal *amqp091.Error // why the broker closed it, if it did
+	overdue chan struct{}  // closed once it has been retiring for lanePatience
 	drained atomic.Bool    // it retired with every flight answered
 
 	mu       sync.Mutex
@@ -77,7 +82,7 @@ func (l *link) openLane(ctx context.Context, onRefusal func(*amqp091.Error)) (*l
 	// taken, so a return is recorded before the confirm that follows it.
 	returns := ch.NotifyReturn(make(chan amqp091.Return))
 	recorded := ch.NotifyReturn(make(chan amqp091.Return))
-	ln := &lane{link: l, ch: ch, done: make(chan struct{}), tenure: time.Now().Add(laneTenure)}
+	ln := &lane{link: l, ch: ch, done: make(chan struct{}), overdue: make(chan struct{}), tenure: time.Now().Add(laneTenure)}
 	started := l.spawn(func() {
 		defer close(ln.done)
 		for r := range returns {
@@ -153,12 +158,13 @@ func (ln *lane) trim() {
 // retires reports whether the lane takes no more messages. It then closes once
 // those in flight are answered.
 func (ln *lane) retires() bool {
-	if ln.retiring || !ln.nacked || ln.tenure.IsZero() || time.Now().Before(ln.tenure) {
+	if ln.trim(); ln.retiring || !ln.nacked || ln.tenure.IsZero() || time.Now().Before(ln.tenure) {
 		return ln.retiring
 	}
 	ln.retiring = true
 	flights := slices.Clone(ln.flights)
 	ln.link.spawn(func() {
+		defer time.AfterFunc(lanePatience, func() { close(ln.overdue) }).Stop()
 		for _, f := range flights {
 			<-f.confirm.Done()
 		}
@@ -166,6 +172,13 @@ func (ln *lane) retires() bool {
 		ln.ch.close()
 	})
 	return true
+}
+
+func (ln *lane) heedNack() {
+	ln.mu.Lock()
+	defer ln.mu.Unlock()
+	ln.nacked = true
+	ln.retires()
 }
 
 // keep stops a nack from retiring the lane.
@@ -195,7 +208,7 @@ func (ln *lane) publish(ctx context.Context, p *parcel, mode driver.Mode, f *fli
 			return ln.closedError()
 		}
 		ln.mu.Lock()
-		if ln.trim(); ln.retires() {
+		if ln.retires() {
 			ln.mu.Unlock()
 			return errLaneClosed
 		}
@@ -233,10 +246,27 @@ func (ln *lane) closedError() error {
 	return errLaneClosed
 }
 
+// wait returns nil once f is answered or cut off, or else why it stopped waiting.
+func (f *flight) wait(ctx context.Context) error {
+	if isClosed(f.confirm.Done()) {
+		return nil
+	}
+	select {
+	case <-f.confirm.Done():
+		return nil
+	case <-f.lane.overdue:
+		return errOverdue
+	case <-ctx.Done():
+		return ctx.Err()
+	case <-f.lane.link.Done():
+		return f.lane.link.downError()
+	}
+}
+
 // outcome waits for the broker's answer.
 func (f *flight) outcome(ctx context.Context) error {
 	l := f.lane.link
-	if err := l.wait(ctx, f.confirm.Done()); err != nil && !f.confirm.Acked() {
+	if err := f.wait(ctx); err != nil && !f.confirm.Acked() {
 		return unconfirmed(err)
 	}
 	switch {
@@ -249,6 +279,7 @@ func (f *flight) outcome(ctx context.Context) error {
 	case f.confirm.Acked():
 		return nil
 	case f.answered():
+		f.lane.heedNack()
 		return errNacked
 	}
 	if <-f.lane.done; l.down() {

@@ -1,6 +1,7 @@
 package amqp_test
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"slices"
@@ -128,6 +129,24 @@ func TestChannelIsReplacedAfterANack(t *testing.T) {
 	for i := range sent { // none lost, doubled or out of order
 		tp.next(fmt.Sprint(i), messaging.Ack)
 	}
+}
+
+func TestPublishGivesUpOnAChannelThatNacksAndThenStalls(t *testing.T) {
+	v := newVhost(t)
+	declareFull(t, v, "full")
+	defer declareSilent(t, v, "unused")()
+	c := connect(t, v.URL())
+	c.declare("q")
+	pub, err := c.Publisher(t.Context(), messaging.PublisherConfig{MaxAttempts: 1})
+	check(t, err)
+	c.publish(message{Queue: "q"}, message{Queue: "q"}) // the second opens the shared channel
+	time.Sleep(200 * time.Millisecond)                  // its tenure passes
+	err = pub.Publish(t.Context(), message{Queue: "full"}, message{Queue: "silent"})
+	batch, _ := errors.AsType[*messaging.BatchError](err)
+	if batch == nil || !errors.Is(batch.Errs[1], messaging.ErrUnconfirmed) || errors.Is(err, context.DeadlineExceeded) {
+		t.Fatalf("got %v; want ErrUnconfirmed before the deadline", err)
+	}
+	c.publish(message{Queue: "q"})
 }
 
 func TestDirectReplyChannelIsReplacedUntilACallGetsThrough(t *testing.T) {

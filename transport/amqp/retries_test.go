@@ -81,21 +81,14 @@ func TestRunningSubscriptionBringsBackAnothersFirstRetry(t *testing.T) {
 	}
 }
 
-// A suspended queue stands in for that of a connection whose node is silent.
 func TestRetryDoesNotWaitForASilentListener(t *testing.T) {
 	v := newVhost(t)
-	raw := rawChannel(t, v.URL())
-	declareRaw(t, raw, "silent", true, nil)
-	check(t, raw.QueueBind("silent", "ferry.side-queues", "amq.direct", false, nil))
-	const queue = `{ok, Q} = rabbit_amqqueue:lookup(rabbit_misc:r(%s, queue, <<"silent">>)), `
-	check(t, v.Node.Eval(nil, queue+`sys:suspend(amqqueue:get_pid(Q))`, v.Name))
-
+	defer declareSilent(t, v, "ferry.side-queues")()
 	c := connect(t, v.URL())
 	tp := c.tap(subConfig{Queue: "q", Retry: soon})
 	c.publish(message{Queue: "q"})
 	tp.next("", messaging.Requeue)
 	tp.next("", messaging.Ack)
-	check(t, v.Node.Eval(nil, queue+`sys:resume(amqqueue:get_pid(Q))`, v.Name))
 }
 
 func TestLongestQueueNamesKeepTheirOwnDeadLetters(t *testing.T) {
