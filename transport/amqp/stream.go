@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/rabbitmq/amqp091-go"
@@ -31,6 +32,7 @@ type stream struct {
 	src      driver.Source
 	listener driver.StreamListener
 	inbox    driver.Inbox[*held]
+	asked    atomic.Bool // Next has been called, so a worker was free
 	sides    *sides
 	served   bool // it is a subscription with side queues and bindings to look after
 
@@ -111,6 +113,10 @@ func (s *stream) start() error {
 func (s *stream) Queue() string { return s.src.Queue }
 
 func (s *stream) Next(in *driver.Inbound) bool {
+	if !s.asked.Load() {
+		s.asked.Store(true)
+		s.wake.raise()
+	}
 	h, ok := s.inbox.Take()
 	if ok {
 		s.decode(h, in)

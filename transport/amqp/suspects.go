@@ -37,7 +37,7 @@ func returnsOf(d *amqp091.Delivery) int {
 // trySuspect takes the next suspect, if there may be one and its time has come.
 func (s *stream) trySuspect() error {
 	t := &s.trial
-	if !t.pending || t.suspect != nil || s.tag == "" {
+	if !t.pending || t.suspect != nil || s.tag == "" || !s.asked.Load() {
 		return nil
 	}
 	if !t.holding {
