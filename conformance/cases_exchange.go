@@ -99,6 +99,10 @@ var exchangeCases = []testCase{
 		c.send(onExchange(x.Name, "", "b"))
 		c.expectNoMore(tp)
 	}))},
+	{refusing, "BrokersOwnExchangeNamesAreRefused", withExchanges(func(s *scene) {
+		own := topology{Exchanges: []messaging.Exchange{{Name: "amq." + s.name("x")}}}
+		s.fails("Declare", s.connect().admin.Declare(s.ctx, own), messaging.ErrInvalid)
+	})},
 	{durability, "AutoDeleteExchangeGoesWithItsLastBinding", withExchanges(withAdmin(func(s *scene) {
 		c, x := s.connect(), messaging.Exchange{Name: s.exchange("x"), AutoDelete: true}
 		tp := c.bound("q", x, messaging.Binding{RoutingKey: "k"})

@@ -188,17 +188,17 @@ func fullMessage(m message) message {
 }
 
 // sameMessage compares all that is portable: not Native, time zones, or
-// whether something empty is nil.
+// whether an empty map is nil. An empty body arrives as nil.
 func (s *scene) sameMessage(got, want message) {
 	s.t.Helper()
+	if len(want.Body) == 0 {
+		want.Body = nil
+	}
 	s.equal("the message", portable(got), portable(want))
 }
 
 func portable(m message) message {
 	m.Native, m.Timestamp = nil, m.Timestamp.UTC()
-	if len(m.Body) == 0 {
-		m.Body = nil
-	}
 	if len(m.Headers) == 0 {
 		m.Headers = nil
 	}

@@ -144,6 +144,33 @@ var queueCases = []testCase{
 		last.close()
 		c.expectGone(queue)
 	}},
+	{durability, "AutoDeleteQueueTakesItsDeadLetters", withAdmin(func(s *scene) {
+		c, queue := s.connect(), s.queue("q")
+		form := queueOnly(messaging.Queue{Name: queue, AutoDelete: true})
+		c.declare(form)
+		tp := c.handle(subConfig{Queue: queue}, always(messaging.Drop, nil))
+		c.toQueue(queue, "a")
+		c.expectDead(queue, "a")
+		tp.close()
+		c.expectGone(queue)
+		c.declare(form)
+		s.equal("the new queue", c.inspect(queue), messaging.QueueInfo{})
+	})},
+	{refusing, "BrokersOwnQueueNamesAreRefusedAndSpareTheLink", withAdmin(func(s *scene) {
+		c := s.connect()
+		tp := c.subscribe(subConfig{Queue: c.newQueue()})
+		for _, queue := range []string{"amq." + s.name("q"), "amq.rabbitmq.reply-to." + s.name("q")} {
+			s.fails("Declare of "+queue, c.admin.Declare(s.ctx, queueOnly(messaging.Queue{Name: queue})), messaging.ErrInvalid)
+			s.fails("Subscribe to "+queue, c.trySubscribe(subConfig{Queue: queue}), messaging.ErrInvalid)
+			s.fails("Inspect of "+queue, errOf(c.admin.Inspect(s.ctx, queue)), messaging.ErrNotFound)
+			s.fails("Get from "+queue, errOf(c.admin.Get(s.ctx, queue)), messaging.ErrNotFound)
+			s.ok("DeleteQueue of "+queue, c.admin.DeleteQueue(s.ctx, queue))
+			_ = c.try(onQueue(queue, "a")) // a reply to a caller that has gone may pass for delivered
+			s.fails("Subscribe to the existing "+queue, c.trySubscribe(subConfig{Queue: queue, Existing: true}), messaging.ErrNotFound)
+		}
+		c.expectNoMore(tp)
+		c.expectNoEvent(messaging.EventDisconnected)
+	})},
 	{durability, "UnusedQueueExpires", func(s *scene) {
 		c, queue := s.connect(), s.queue("q")
 		c.declare(queueOnly(messaging.Queue{Name: queue, Expires: 5 * brief}))

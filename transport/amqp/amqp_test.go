@@ -27,6 +27,7 @@ func harnessOn(v rabbittest.Vhost) func(*testing.T) conformance.Harness {
 			publishRaw(t, rawChannel(t, v.URL()), "", queue, amqp091.Publishing{Body: body, Headers: amqp.Table{
 				"x-delivery-count": int64(1000),
 				"x-death":          "not an array",
+				"ferry-call":       int64(0),
 				"ferry-attempt":    "many",
 				"ferry-expires":    []any{1.5},
 				"ferry-from":       int32(3),

@@ -6,7 +6,6 @@ import (
 	"maps"
 	"math"
 	"strconv"
-	"strings"
 	"time"
 
 	"github.com/rabbitmq/amqp091-go"
@@ -90,7 +89,7 @@ func (c *codec) encode(b *driver.Batch, m *driver.Outbound, p *parcel) error {
 	switch {
 	case m.Queue != "":
 		// RabbitMQ 3 returns a direct reply even when it has delivered it.
-		p.exchange, p.key, p.mandatory = "", m.Queue, !strings.HasPrefix(m.Queue, directReplyTo+".")
+		p.exchange, p.key, p.mandatory = "", m.Queue, !isDirectReply(m.Queue)
 	case m.Topic != "":
 		p.exchange, p.key, p.mandatory = c.exchange, swapSeparators(m.Topic), b.Mandatory
 	default:
@@ -232,7 +231,9 @@ func (c *codec) decode(d *amqp091.Delivery, shareBody bool, in *driver.Inbound) 
 		Priority:        d.Priority,
 		Transient:       d.DeliveryMode != amqp091.Persistent,
 	}
-	if !shareBody {
+	if len(d.Body) == 0 {
+		in.Body = nil
+	} else if !shareBody {
 		in.Body = bytes.Clone(d.Body)
 	}
 	switch exchange, key := addressOf(d); {

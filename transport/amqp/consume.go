@@ -2,13 +2,11 @@ package amqp
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"time"
 
 	"github.com/rabbitmq/amqp091-go"
 
-	"github.com/ferrymq/ferry/messaging"
 	"github.com/ferrymq/ferry/transport/driver"
 )
 
@@ -118,8 +116,7 @@ func (l *link) poll(ctx context.Context, queue string, ok func(amqp091.Queue) bo
 // deleteWorkQueue deletes the side queues first, so that a subscription that
 // declares the queue again finds none.
 func (l *link) deleteWorkQueue(ctx context.Context, queue string) error {
-	err := l.classify(l.deleteSides(ctx, queue))
-	if err != nil && !errors.Is(err, messaging.ErrUnauthorized) { // who may not delete them could not make them
+	if err := l.deleteSides(ctx, queue); err != nil {
 		return err
 	}
 	return l.deleteQueues(ctx, queue)

@@ -29,7 +29,7 @@ func ownArguments(expires time.Duration) Table {
 // declareOwn creates a queue of Ferry's. One that exists in another form will do.
 func (l *link) declareOwn(ctx context.Context, queue string, expires time.Duration) error {
 	err := l.call(ctx, func(ch *channel) error {
-		_, err := ch.QueueDeclare(queue, true, false, false, false, ownArguments(expires))
+		_, err := ch.declare(queue, true, false, false, ownArguments(expires))
 		return err
 	})
 	if refused(err, amqp091.PreconditionFailed, "inequivalent arg") {
@@ -38,9 +38,18 @@ func (l *link) declareOwn(ctx context.Context, queue string, expires time.Durati
 	return err
 }
 
+// declare returns the queue's name, which the broker makes up if it is empty.
+func (ch *channel) declare(queue string, durable, autoDelete, exclusive bool, args Table) (string, error) {
+	if isDirectReply(queue) {
+		return "", fmt.Errorf("%w: the name %q is the broker's own, for direct replies", messaging.ErrInvalid, queue)
+	}
+	q, err := ch.QueueDeclare(queue, durable, autoDelete, exclusive, false, args)
+	return q.Name, err
+}
+
 // declareExclusive creates a queue that goes with the channel's socket.
 func (ch *channel) declareExclusive(queue string, args Table) error {
-	_, err := ch.QueueDeclare(queue, false, false, true, false, args)
+	_, err := ch.declare(queue, false, false, true, args)
 	return err
 }
 
@@ -182,8 +191,7 @@ func (l *link) declareQueue(ctx context.Context, q messaging.Queue) (name string
 	}
 	for _, args := range queueForms(asked, durable && !q.AutoDelete) {
 		err = call(ctx, func(ch *channel) error {
-			declared, err := ch.QueueDeclare(q.Name, durable, q.AutoDelete, exclusive, false, args)
-			name = declared.Name
+			name, err = ch.declare(q.Name, durable, q.AutoDelete, exclusive, args)
 			return err
 		})
 		if !refused(err, amqp091.PreconditionFailed, "'"+amqp091.QueueTypeArg+"'", "'"+argDeliveryLimit+"'", "invalid arg") {

@@ -26,6 +26,11 @@ func missing(err error) bool {
 	return refused(err, amqp091.NotFound, "no queue '", "no exchange '")
 }
 
+// noSuchName is the answer of a broker that could be asked about name safely.
+func noSuchName(name string) error {
+	return &amqp091.Error{Server: true, Code: amqp091.NotFound, Reason: "NOT_FOUND - no queue '" + name + "', or no such exchange"}
+}
+
 // reasonOf is the broker's own explanation, with control characters escaped:
 // it repeats names that others chose.
 func reasonOf(e *amqp091.Error) string {

@@ -38,7 +38,7 @@ type link struct {
 	keeper                *keeper
 	alarm                 atomic.Pointer[alarm]
 
-	mortal  sync.Map // exclusive (true) and auto-delete queues that this link gave side queues
+	mortal  sync.Map // the exclusive queues that this link gave side queues
 	notLogs sync.Map // the queues that refuseLog has passed
 
 	mu      sync.Mutex

@@ -19,6 +19,10 @@ const (
 	directReplyTo = "amq.rabbitmq.reply-to"
 )
 
+// isDirectReply reports whether queue passes for a direct reply address.
+// RabbitMQ may close the socket that declares one, even passively.
+func isDirectReply(queue string) bool { return strings.HasPrefix(queue, directReplyTo+".") }
+
 func newID() string { return strings.ToLower(rand.Text()[:16]) }
 
 // ownName names something of Ferry's that belongs to subject. Kinds have no

@@ -144,8 +144,8 @@ func (d *sides) declare() error {
 	if d.expires > 0 {
 		names = append(names, deadQueue(s.src.Queue))
 	}
-	if q := declaredForm(&s.src); q.Exclusive || q.AutoDelete {
-		s.link.mortal.Store(s.src.Queue, q.Exclusive)
+	if declaredForm(&s.src).Exclusive {
+		s.link.mortal.Store(s.src.Queue, nil)
 	}
 	d.renewed.Store(time.Now().UnixNano())
 	for _, name := range slices.Backward(names) {
@@ -266,15 +266,19 @@ func (l *link) touch(ctx context.Context, q amqp091.Queue) error {
 	return err
 }
 
-// removeOrphans deletes the side queues that this link made for queues that are
-// gone, or are about to go with it. They would otherwise wait to expire.
+// followAutoDelete deletes the side queues if their queue went with its last consumer.
+func (d *sides) followAutoDelete() error {
+	l, queue := d.stream.link, d.stream.src.Queue
+	if _, err := l.inspect(l.ctx, queue); !missing(err) {
+		return nil
+	}
+	return l.deleteSides(l.ctx, queue)
+}
+
+// removeOrphans deletes the side queues of the queues that are about to go with
+// the link. They would otherwise wait to expire.
 func (l *link) removeOrphans(ctx context.Context) error {
-	for queue, exclusive := range l.mortal.Range {
-		if !exclusive.(bool) {
-			if _, err := l.inspect(ctx, queue.(string)); !missing(err) {
-				continue
-			}
-		}
+	for queue := range l.mortal.Range {
 		if err := l.deleteSides(ctx, queue.(string)); err != nil {
 			return err
 		}
@@ -284,5 +288,9 @@ func (l *link) removeOrphans(ctx context.Context) error {
 
 func (l *link) deleteSides(ctx context.Context, queue string) error {
 	l.mortal.Delete(queue)
-	return l.deleteQueues(ctx, append(sideQueues(queue), deadQueue(queue))...)
+	err := l.classify(l.deleteQueues(ctx, append(sideQueues(queue), deadQueue(queue))...))
+	if errors.Is(err, messaging.ErrUnauthorized) { // who may not delete them could not make them
+		return nil
+	}
+	return err
 }

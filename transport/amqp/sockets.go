@@ -188,12 +188,15 @@ func (l *link) look(ctx context.Context, name string, f func(*channel) error) er
 	}
 	err := l.callApart(ctx, f)
 	if refused(err, amqp091.InternalError) {
-		return &amqp091.Error{Server: true, Code: amqp091.NotFound, Reason: "NOT_FOUND - no queue '" + name + "', or no such exchange"}
+		return noSuchName(name)
 	}
 	return err
 }
 
 func (ch *channel) inspect(queue string) (amqp091.Queue, error) {
+	if isDirectReply(queue) {
+		return amqp091.Queue{}, noSuchName(queue)
+	}
 	return ch.QueueDeclarePassive(queue, false, false, false, false, nil)
 }
 

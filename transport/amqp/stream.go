@@ -172,6 +172,9 @@ func (s *stream) run() {
 	if s.served {
 		l.keeper.dismiss(&s.src)
 	}
+	if s.served && s.closing && s.src.Kind != driver.Temporary {
+		l.warn(fmt.Sprintf("delete the side queues of queue %q", s.src.Queue), s.sides.followAutoDelete())
+	}
 	l.mu.Lock()
 	delete(l.streams, s)
 	l.mu.Unlock()

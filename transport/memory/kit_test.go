@@ -187,7 +187,9 @@ func TestStatsAndEventsAreCompleteAfterWait(t *testing.T) {
 	}}.Open(ctx))
 	defer conn.Close(ctx)
 	sub := must(must(conn.Consumer(ctx, messaging.ConsumerConfig{})).Subscribe(ctx, messaging.SubscriptionConfig{Queue: "q"},
-		func(context.Context, *messaging.Delivery) (messaging.ConsumerStatus, error) { return messaging.Drop, nil }))
+		func(context.Context, *messaging.Delivery) (messaging.ConsumerStatus, error) {
+			return messaging.Drop, nil
+		}))
 	publisher := must(conn.Publisher(ctx, messaging.PublisherConfig{}))
 	for n := 1; n <= 1000; n++ {
 		check(t, publisher.Publish(ctx, messaging.Message{Queue: "q"}))

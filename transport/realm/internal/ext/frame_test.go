@@ -82,12 +82,12 @@ func sampleDeliver() []byte {
 func TestLayoutIsStable(t *testing.T) {
 	const rec = "19 00 00 00 01 17 00 00 00 00 00 00 00 00 00 00 00 04 6a 6f 62 73 00 00 01 61 00 68 69"
 	for want, frame := range map[string][]byte{
-		"02 01 00 00 00 00":                               Append(nil, TypeGreeting, 0, nil),
-		"20 1f 00 00 00 01 00 " + rec:                     samplePublish(),
-		"40 01 00 00 00 01":                               Append(nil, TypeResult, 1, nil),
+		"02 01 00 00 00 00":                                  Append(nil, TypeGreeting, 0, nil),
+		"20 1f 00 00 00 01 00 " + rec:                        samplePublish(),
+		"40 01 00 00 00 01":                                  Append(nil, TypeResult, 1, nil),
 		"23 0c 00 00 00 02 00 04 6a 6f 62 73 00 00 00 20 00": Append(nil, TypeConsume, 2, &Source{Queue: "jobs", Prefetch: 32}),
-		"09 21 00 00 00 02 01 01 00 " + rec:               sampleDeliver(),
-		"0a 04 00 00 00 02 00 01 01":                      appendSettle(nil, 2, &Settle{Settlement: driver.Settlement{Tag: 1}, Count: 1}),
+		"09 21 00 00 00 02 01 01 00 " + rec:                  sampleDeliver(),
+		"0a 04 00 00 00 02 00 01 01":                         appendSettle(nil, 2, &Settle{Settlement: driver.Settlement{Tag: 1}, Count: 1}),
 	} {
 		if got := fmt.Sprintf("% x", frame); got != want {
 			t.Errorf("got  %s\nwant %s", got, want)
