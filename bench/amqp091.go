@@ -2,12 +2,15 @@ package main
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"strconv"
 	"sync"
 
 	amqp "github.com/rabbitmq/amqp091-go"
 )
+
+var errNotConfirmed = errors.New("not confirmed")
 
 func quorum() amqp.Table { return amqp.Table{amqp.QueueTypeArg: amqp.QueueTypeQuorum} }
 
@@ -73,7 +76,7 @@ func plainAMQP(_ context.Context, c *client, url string, l load, handled func(ti
 			}
 			for _, confirm := range confirms {
 				if !confirm.Wait() {
-					return errors.New("not confirmed")
+					return errNotConfirmed
 				}
 			}
 			return nil
@@ -83,35 +86,56 @@ func plainAMQP(_ context.Context, c *client, url string, l load, handled func(ti
 }
 
 // plainRPC is the usual recipe: transient queues, no confirms and no
-// acknowledgements.
-func plainRPC(_ context.Context, c *client, url string, l load, handled func(ticket)) error {
+// acknowledgements. Guarded, it comes nearer to what Ferry does: a request has
+// an ID and expires, is mandatory and confirmed, and is acknowledged once answered.
+func plainRPC(guarded bool) library {
+	return func(_ context.Context, c *client, url string, l load, handled func(ticket)) error {
+		if err := serveEchoes(c, url, guarded); err != nil {
+			return err
+		}
+		var waiting sync.Map // correlation ID → chan []byte
+		ch, replyTo, err := consumeAMQP(c, url, func(ch *amqp.Channel) (amqp.Queue, error) {
+			return ch.QueueDeclare("", false, false, true, false, nil)
+		}, true, func(_ *amqp.Channel, d *amqp.Delivery) {
+			if reply, ok := waiting.LoadAndDelete(d.CorrelationId); ok {
+				reply.(chan []byte) <- d.Body
+			}
+		})
+		c.newPublisher = func() publishFunc {
+			body, reply := make([]byte, l.size), make(chan []byte, 1)
+			return oneByOne(func(_ context.Context, k ticket) error {
+				request := amqp.Publishing{CorrelationId: strconv.FormatUint(k.ID, 10), ReplyTo: replyTo, Body: k.write(body)}
+				if guarded {
+					request.MessageId, request.Expiration = rand.Text(), "30000"
+				}
+				waiting.Store(request.CorrelationId, reply)
+				confirm, err := ch.PublishWithDeferredConfirm("", queueName, guarded, false, request)
+				if err != nil {
+					return err
+				}
+				if guarded && !confirm.Wait() {
+					return errNotConfirmed
+				}
+				handled(ticketIn(<-reply))
+				return nil
+			})
+		}
+		if err != nil || !guarded {
+			return err
+		}
+		return ch.Confirm(false)
+	}
+}
+
+func serveEchoes(c *client, url string, acknowledged bool) error {
 	_, _, err := consumeAMQP(c, url, func(ch *amqp.Channel) (amqp.Queue, error) {
 		return ch.QueueDeclare(queueName, false, false, false, false, nil)
-	}, true, func(ch *amqp.Channel, d *amqp.Delivery) {
-		_ = ch.Publish("", d.ReplyTo, false, false, amqp.Publishing{CorrelationId: d.CorrelationId, Body: d.Body}) // it fails only once the run is over
-	})
-	if err != nil {
-		return err
-	}
-	var waiting sync.Map // correlation ID → chan []byte
-	ch, replyTo, err := consumeAMQP(c, url, func(ch *amqp.Channel) (amqp.Queue, error) {
-		return ch.QueueDeclare("", false, false, true, false, nil)
-	}, true, func(_ *amqp.Channel, d *amqp.Delivery) {
-		if reply, ok := waiting.LoadAndDelete(d.CorrelationId); ok {
-			reply.(chan []byte) <- d.Body
+	}, !acknowledged, func(ch *amqp.Channel, d *amqp.Delivery) {
+		// These fail only once the run is over.
+		_ = ch.Publish("", d.ReplyTo, false, false, amqp.Publishing{CorrelationId: d.CorrelationId, Body: d.Body})
+		if acknowledged {
+			_ = d.Ack(false)
 		}
 	})
-	c.newPublisher = func() publishFunc {
-		body, reply := make([]byte, l.size), make(chan []byte, 1)
-		return oneByOne(func(_ context.Context, k ticket) error {
-			id := strconv.FormatUint(k.ID, 10)
-			waiting.Store(id, reply)
-			err := ch.Publish("", queueName, false, false, amqp.Publishing{CorrelationId: id, ReplyTo: replyTo, Body: k.write(body)})
-			if err == nil {
-				handled(ticketIn(<-reply))
-			}
-			return err
-		})
-	}
 	return err
 }

@@ -103,7 +103,8 @@ func rabbitRPC(callers int) scenario {
 		contenders: []contender{
 			{ferryDefault, rabbitMQ, l.on(ferry{}.connectRPC)},
 			{ferryTuned, rabbitMQ, l.on(ferry{prefetch: prefetch, unconfirmed: true}.connectRPC)},
-			{plain, rabbitMQ, l.on(plainRPC)},
+			{plain, rabbitMQ, l.on(plainRPC(false))},
+			{plain + ", guarded", rabbitMQ, l.on(plainRPC(true))},
 		},
 		targets: bothFerries(target{against: []string{plain}, ratio: 0.9}),
 	}

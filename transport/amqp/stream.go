@@ -16,7 +16,7 @@ import (
 const (
 	// ackSpacing is how long after one acknowledgement frame the next waits
 	// for company. Each costs a quorum queue a write to its log.
-	ackSpacing = time.Millisecond
+	ackSpacing = 4 * time.Millisecond
 	// ackBurst is how many acknowledgement frames, with no pause of ackLull,
 	// may leave some in the channel (see syncAcks).
 	ackBurst = 16
@@ -377,12 +377,12 @@ func (s *stream) releaseAnswered() error {
 	return nil
 }
 
-// paceAcks sends acknowledgements at once when they are rare or the prefetch
-// window needs them, and otherwise a little later, together.
+// paceAcks sends acknowledgements at once when they are rare or hold half of
+// what the workers leave of the prefetch window, and otherwise a little later, together.
 func (s *stream) paceAcks() {
 	switch {
 	case len(s.acks) == 0:
-	case len(s.acks) >= s.src.Prefetch/4 || s.src.Subscription.NoAck:
+	case len(s.acks) >= (s.src.Prefetch-s.src.Subscription.Concurrency)/2 || s.src.Subscription.NoAck:
 		s.flushAcks()
 	case s.ackArmed:
 	case time.Since(s.lastAck) >= ackSpacing:
