@@ -94,7 +94,7 @@ var helperCases = []testCase{
 	}},
 	{payload, "TypedHelpersTakeAnotherCodec", func(s *scene) {
 		c := s.connect()
-		server := c.handle(subConfig{Queue: s.queue("q")}, messaging.ServeWith(textCodec{}, func(_ context.Context, n int) (int, error) { return 2 * n, nil }))
+		server := c.handle(subConfig{Queue: s.queue("q")}, messaging.ServeWith(textCodec{}, func(_ context.Context, n int, _ *messaging.Delivery) (int, error) { return 2 * n, nil }))
 		doubled, err := messaging.CallWith[int](s.ctx, textCodec{}, c.caller(messaging.RPCConfig{}).rpc, message{Queue: server.Queue()}, 21)
 		s.ok("CallWith", err)
 		s.equal("the reply", doubled, 42)
@@ -116,7 +116,7 @@ var helperCases = []testCase{
 	})},
 	{calls, "TypedCallGetsAResultOrARemoteError", func(s *scene) {
 		c := s.connect()
-		server := c.handle(subConfig{Queue: s.queue("q")}, messaging.Serve(func(_ context.Context, o order) (order, error) {
+		server := c.handle(subConfig{Queue: s.queue("q")}, messaging.Serve(func(_ context.Context, o order, _ *messaging.Delivery) (order, error) {
 			if o.Count == 0 {
 				return order{}, errBoom
 			}

@@ -106,7 +106,7 @@ func ExampleCall() {
 
 	consumer := must(conn.Consumer(ctx, messaging.ConsumerConfig{}))
 	must(consumer.Subscribe(ctx, messaging.SubscriptionConfig{Queue: "square"},
-		messaging.Serve(func(_ context.Context, n int) (int, error) { return n * n, nil })))
+		messaging.Serve(func(_ context.Context, n int, _ *messaging.Delivery) (int, error) { return n * n, nil })))
 
 	rpc := must(conn.RPC(ctx, messaging.RPCConfig{}))
 	fmt.Println(messaging.Call[int](ctx, rpc, messaging.Message{Queue: "square"}, 12))
@@ -149,7 +149,7 @@ func ExampleConnection_watch() {
 }
 
 func ExampleRecorder() {
-	square := messaging.Serve(func(_ context.Context, n int) (int, error) { return n * n, nil })
+	square := messaging.Serve(func(_ context.Context, n int, _ *messaging.Delivery) (int, error) { return n * n, nil })
 
 	recorder := new(messaging.Recorder)
 	status, err := square(ctx, &messaging.Delivery{Message: messaging.Message{Body: []byte("3")}, Responder: recorder})

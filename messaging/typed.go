@@ -84,14 +84,14 @@ func (e badRequestError) Unwrap() []error {
 
 // Serve returns a Handler that answers each JSON request with f's result.
 // An error from f reaches the caller as a *RemoteError.
-func Serve[Req, Resp any](f func(ctx context.Context, req Req) (Resp, error)) Handler {
+func Serve[Req, Resp any](f func(ctx context.Context, req Req, d *Delivery) (Resp, error)) Handler {
 	return ServeWith(JSON, f)
 }
 
 // ServeWith is Serve with another Codec.
-func ServeWith[Req, Resp any](c Codec, f func(ctx context.Context, req Req) (Resp, error)) Handler {
+func ServeWith[Req, Resp any](c Codec, f func(ctx context.Context, req Req, d *Delivery) (Resp, error)) Handler {
 	return HandleWith(c, func(ctx context.Context, req Req, d *Delivery) error {
-		resp, err := f(ctx, req)
+		resp, err := f(ctx, req, d)
 		if err != nil {
 			return err
 		}

@@ -126,7 +126,9 @@ func (t tour) workQueue(ctx context.Context) (err error) {
 func (t tour) rpc(ctx context.Context) (err error) {
 	queue := t.id + ".shout"
 	sub, err := t.consumer.Subscribe(ctx, messaging.SubscriptionConfig{Queue: queue},
-		messaging.Serve(func(_ context.Context, text string) (string, error) { return strings.ToUpper(text), nil }))
+		messaging.Serve(func(_ context.Context, text string, _ *messaging.Delivery) (string, error) {
+			return strings.ToUpper(text), nil
+		}))
 	if err != nil {
 		return err
 	}

@@ -21,7 +21,7 @@ const topic = "example/math/divide"
 
 type division struct{ A, B float64 }
 
-func divide(_ context.Context, d division) (float64, error) {
+func divide(_ context.Context, d division, _ *messaging.Delivery) (float64, error) {
 	if d.B == 0 {
 		return 0, &messaging.RemoteError{Code: "zero_divisor", Message: "cannot divide by zero"}
 	}
