@@ -153,7 +153,7 @@ func (d *dialer) dial(ctx context.Context, role socketRole) (*socket, error) {
 	stop := context.AfterFunc(ctx, s.wire.drop)
 	s.conn, err = amqp091.Open(s.wire, d.config(role))
 	if !stop() {
-		err = fmt.Errorf("no AMQP handshake: %w", ctx.Err())
+		err = fmt.Errorf("no AMQP handshake; check that this is the broker's AMQP port: %w", ctx.Err())
 	} else if err != nil {
 		err = handshakeError(err, s.wire.failure())
 	}
