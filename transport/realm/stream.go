@@ -50,6 +50,7 @@ func (s *stream) receive(f ext.Frame) error {
 		if wasEmpty {
 			s.arrived = ext.NewBuffer()
 		}
+		s.arrived.Reserve(len(f.Body))
 		s.arrived.B = append(s.arrived.B, f.Body...)
 		s.mu.Unlock()
 		if wasEmpty && s.listener != nil {

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"slices"
 
 	"github.com/coder/websocket"
 )
@@ -80,9 +79,7 @@ func (c *Conn) readMessage() error {
 		c.in.buf = NewBuffer()
 	}
 	for buf := c.in.buf; err == nil; {
-		if len(buf.B) == cap(buf.B) {
-			buf.B = slices.Grow(buf.B, max(len(buf.B), 1<<10))
-		}
+		buf.Reserve(1 << 10)
 		var n int
 		n, err = r.Read(buf.B[len(buf.B):cap(buf.B)])
 		buf.B = buf.B[:len(buf.B)+n]

@@ -78,6 +78,7 @@ func (c *Conn) Publish(id uint64, b *driver.Batch, start, maxBody int) (count, s
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	buf, frame := o.sealed(), &o.publish
+	buf.Reserve(len(msgs[0].Body) + 1<<10)
 	dst, before := buf.B, len(buf.B)
 	full := func() bool { return frame.records == MaxRecords || len(dst)-frame.start >= BatchSize }
 	if id != 0 || frame.end == 0 || frame.end != before || frame.mandatory != b.Mandatory || full() {
