@@ -7,7 +7,7 @@ TOOLS         := $(HOME)/.cache/ferry/golangci-lint-$(LINT_VERSION)
 MODULES       := . $(patsubst %/go.mod,%,$(wildcard bench/go.mod))
 NODE_MODULES  := $(patsubst %/package-lock.json,%/node_modules/.package-lock.json,$(wildcard interop/*/package-lock.json))
 
-.PHONY: help test lint chaos interop bench dist
+.PHONY: help test lint linter chaos interop bench dist
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "make %-8s %s\n", $$1, $$2 }' Makefile
@@ -15,9 +15,9 @@ help: ## List these targets
 test: ## Run the tests with the race detector, on real brokers
 	"$(WITH_RABBITMQ)" go test -race $(TESTFLAGS) ./...
 
-lint: $(TOOLS)/golangci-lint ## Run go vet and golangci-lint on all code
+lint: linter ## Run go vet and golangci-lint on all code
 	for module in $(MODULES); do \
-		(cd $$module && go vet -tags chaos,interop ./... && "$<" run --allow-parallel-runners ./...) || exit; \
+		(cd $$module && go vet -tags chaos,interop ./... && "$(TOOLS)/golangci-lint" run --allow-parallel-runners ./...) || exit; \
 	done
 
 chaos: ## Run the slow fault tests, clusters included, and print their figures
@@ -31,6 +31,8 @@ bench: ## Measure Ferry beside its peers
 
 dist: ## Build static ferry binaries and their checksums in dist/
 	scripts/dist
+
+linter: $(TOOLS)/golangci-lint
 
 $(TOOLS)/golangci-lint:
 	GOBIN="$(TOOLS)" go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(LINT_VERSION)
