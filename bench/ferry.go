@@ -22,7 +22,7 @@ import (
 const (
 	queueName = "bench"
 	topicName = "bench/hot/reading"
-	// prefetch is what every library gets unless it runs on its defaults.
+	// prefetch is what a library gets, unless it runs on its defaults or does better with no limit.
 	prefetch = 512
 )
 

@@ -32,7 +32,8 @@ func cdkAMQP(ctx context.Context, c *client, url string, l load, handled func(ti
 		ch.QueueBind(queueName, "", queueName, false, nil)); err != nil {
 		return err
 	}
-	subscription := rabbitpubsub.OpenSubscription(consuming, queueName, &rabbitpubsub.SubscriptionOptions{PrefetchCount: new(prefetch)})
+	// With no prefetch limit: under one its batches never fill, and each waits out a timer.
+	subscription := rabbitpubsub.OpenSubscription(consuming, queueName, nil)
 	useCDK(ctx, c, rabbitpubsub.OpenTopic(publishing, queueName, nil), subscription, l, handled, func(as func(any) bool) error {
 		var p *amqp.Publishing
 		if !as(&p) {

@@ -171,7 +171,7 @@ var recovering = withWorkQueue(func(ctx context.Context, q *workQueue) (result, 
 	if err != nil {
 		return result{}, err
 	}
-	// A link that has lasted over a second is replaced with no backoff.
+	// A link that has lasted over a second is replaced with the shortest backoff.
 	return timeEach(5, func(int) error {
 		proxy.Cut()
 		if err := q.publisher.Publish(ctx, messaging.Message{Queue: queueName}); err != nil {

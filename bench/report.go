@@ -32,7 +32,7 @@ func (o outcome) print(w io.Writer) {
 		}
 		median, figure, rival, verdict := quantile(ratios, 0.5), "throughput", t.against[0], "met"
 		if len(t.against) > 1 {
-			rival = "the best peer"
+			rival = "the better of Watermill and Go CDK"
 		}
 		if t.cpu {
 			figure = "client CPU"

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"slices"
 	"time"
 )
@@ -108,5 +109,5 @@ func quantile(values []float64, q float64) float64 {
 		return 0
 	}
 	slices.Sort(values)
-	return values[int(q*float64(len(values)-1))]
+	return values[int(math.Ceil(q*float64(len(values))))-1]
 }

@@ -17,11 +17,9 @@ const (
 func targetScenarios() []scenario {
 	return []scenario{
 		memoryScenario(1), memoryScenario(64),
-		rabbitScenario("1 publisher", load{}, target{of: ferryDefault, against: []string{plain}, ratio: 0.95}),
+		rabbitScenario("1 publisher", load{}, target{against: []string{plain}, ratio: 0.95}),
 		rabbitScenario("64 publishers", load{publishers: 64},
-			target{of: ferryDefault, against: []string{"Watermill, tuned"}, ratio: 1.6},
-			target{of: ferryTuned, against: []string{"Watermill, tuned"}, ratio: 1.6},
-			target{of: ferryTuned, against: []string{plain}, ratio: 1}),
+			target{against: []string{"Watermill, tuned"}, ratio: 1.6}, target{against: []string{plain}, ratio: 1}),
 		rabbitAtBest(), rabbitRPC(1), rabbitRPC(64),
 		realmScenario("batches", load{publishers: 4, batch: 500, sample: 16}, 2),
 		realmScenario("64 publishers", load{publishers: 64, sample: 4}, 1),
@@ -37,11 +35,14 @@ func ferries(b broker, l load, tunedPrefetch int) []contender {
 	}
 }
 
-// bothFerries sets one target for Ferry on its defaults and tuned.
-func bothFerries(t target) []target {
-	tuned := t
-	t.of, tuned.of = ferryDefault, ferryTuned
-	return []target{t, tuned}
+// bothFerries sets each target for Ferry on its defaults and tuned.
+func bothFerries(targets ...target) (both []target) {
+	for _, t := range targets {
+		for _, t.of = range []string{ferryDefault, ferryTuned} {
+			both = append(both, t)
+		}
+	}
+	return both
 }
 
 func plural(n int, noun string) string {
@@ -73,7 +74,7 @@ func rabbitScenario(name string, l load, targets ...target) scenario {
 			contender{"Watermill, tuned", rabbitMQ, l.on(watermillAMQP(true))},
 			contender{"Go CDK", rabbitMQ, l.on(cdkAMQP)},
 			contender{plain, rabbitMQ, l.on(plainAMQP)}),
-		targets: targets,
+		targets: bothFerries(targets...),
 	}
 }
 
@@ -92,7 +93,7 @@ func rabbitAtBest() scenario {
 		s.contenders, peers = append(s.contenders, peer), append(peers, peer.name)
 	}
 	s.contenders = append(s.contenders, contender{plain, rabbitMQ, batches.on(plainAMQP)})
-	s.targets = []target{{of: ferryTuned, against: peers, ratio: 2}, {of: ferryTuned, against: peers, cpu: true, ratio: 0.5}}
+	s.targets = bothFerries(target{against: peers, ratio: 2}, target{against: peers, cpu: true, ratio: 0.5})
 	return s
 }
 

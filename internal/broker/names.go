@@ -105,14 +105,6 @@ func (s *Session) unwatch(w *watch) {
 	}
 }
 
-// Online reports whether a name is held.
-func (b *Broker) Online(role messaging.Role, name string) bool {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	p := b.names[nameKey{role, name}]
-	return p != nil && p.holders > 0
-}
-
 // Names lists, in order, the names that are held in a role.
 func (b *Broker) Names(role messaging.Role) []string {
 	var names []string

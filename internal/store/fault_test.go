@@ -25,7 +25,7 @@ import (
 func TestASecondOpenerIsRefused(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, "q")
-	if _, err := Open(r.dir); !errors.Is(err, ErrInUse) || !strings.Contains(err.Error(), r.dir) {
+	if _, err := (Options{}).Open(r.dir); !errors.Is(err, ErrInUse) || !strings.Contains(err.Error(), r.dir) {
 		t.Errorf("got %v", err)
 	}
 	r.check(r.publish(numbered(toQueue("q", 1), 0, 1)))
@@ -35,7 +35,7 @@ func TestALaterFormatIsRefused(t *testing.T) {
 	r := newRig(t)
 	r.check(r.store.update(func(tx *bolt.Tx) error { return tx.Bucket([]byte(formatBucket)).Put([]byte(versionKey), []byte("2")) }))
 	r.stop()
-	if _, err := Open(r.dir); !errors.Is(err, ErrVersion) {
+	if _, err := (Options{}).Open(r.dir); !errors.Is(err, ErrVersion) {
 		t.Errorf("got %v", err)
 	}
 }
@@ -61,7 +61,7 @@ func TestDamageIsReportedOrHarmless(t *testing.T) {
 
 	try := func(what string, certain bool, content []byte) {
 		r.check(os.WriteFile(path, content, 0o600))
-		s, err := Open(r.dir)
+		s, err := (Options{}).Open(r.dir)
 		if err != nil {
 			if !errors.Is(err, ErrDamaged) && !errors.Is(err, ErrVersion) || !strings.Contains(err.Error(), path) {
 				t.Errorf("%s: %v", what, err)

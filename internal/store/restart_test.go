@@ -150,8 +150,7 @@ func TestRealmsAreSeparate(t *testing.T) {
 	if r.check(other.Close()); len(other.Queues()) != 0 {
 		t.Errorf("the other realm has %v", other.Queues())
 	}
-	r.check(r.store.DeleteRealm("other"))
-	if realms, _ := r.store.Realms(); !slices.Equal(realms, []string{"main"}) {
+	if realms, _ := r.store.Realms(); !slices.Equal(realms, []string{"main", "other"}) {
 		t.Errorf("realms are %q", realms)
 	}
 }

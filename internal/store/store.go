@@ -66,9 +66,6 @@ type Options struct {
 	MaxSize int
 }
 
-// Open is Options.Open with the defaults.
-func Open(dir string) (*Store, error) { return Options{}.Open(dir) }
-
 // Open opens the store in dir, creating both if need be. It reads the whole
 // file first, to check it.
 func (o Options) Open(dir string) (*Store, error) {
@@ -194,16 +191,6 @@ func (s *Store) Realms() (names []string, err error) {
 		})
 	})
 	return names, err
-}
-
-// DeleteRealm deletes all that a realm has stored. Close its broker first.
-func (s *Store) DeleteRealm(name string) error {
-	return s.update(func(tx *bolt.Tx) error {
-		if err := tx.DeleteBucket([]byte(realmPrefix + name)); !errors.Is(err, bolterrors.ErrBucketNotFound) {
-			return err
-		}
-		return nil
-	})
 }
 
 // Put writes settings of the server's own, all or none. A nil value deletes.

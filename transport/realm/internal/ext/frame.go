@@ -43,13 +43,13 @@ const (
 	TypeGreeting                 // the server's first
 	TypeHello                    // the client's first: Hello
 	TypeWelcome                  // Welcome
-	TypeClosing                  // the server's last: Error
+	TypeClosing                  // the sender's last: Error
 	TypeTaken                    // Number: bytes of the publish window that are free again
 	TypeBlocked                  // Text: why publishes must wait, or ""
-	TypeWarning                  // Error: a publish that asked for no answer was refused
+	TypeWarning                  // Error: trouble that no answer reports
 	TypeDeliver                  // to a stream: deliveries
 	TypeSettle                   // to a stream: Settle
-	TypeCredit                   // to a stream of replies: Number
+	TypeCredit                   // to a stream: Number of replies taken, or 0 when its consumer is first free
 	TypeEnded                    // to a stream: Error
 	TypePresence                 // to a watch: Number, 1 for online
 )
