@@ -144,18 +144,6 @@ var queueCases = []testCase{
 		last.close()
 		c.expectGone(queue)
 	}},
-	{durability, "AutoDeleteQueueTakesItsDeadLetters", withAdmin(func(s *scene) {
-		c, queue := s.connect(), s.queue("q")
-		form := queueOnly(messaging.Queue{Name: queue, AutoDelete: true})
-		c.declare(form)
-		tp := c.handle(subConfig{Queue: queue}, always(messaging.Drop, nil))
-		c.toQueue(queue, "a")
-		c.expectDead(queue, "a")
-		tp.close()
-		c.expectGone(queue)
-		c.declare(form)
-		s.equal("the new queue", c.inspect(queue), messaging.QueueInfo{})
-	})},
 	{refusing, "BrokersOwnQueueNamesAreRefusedAndSpareTheLink", withAdmin(func(s *scene) {
 		c := s.connect()
 		tp := c.subscribe(subConfig{Queue: c.newQueue()})

@@ -169,18 +169,20 @@ var settleCases = []testCase{
 		c.expectNoMore(c.subscribe(cfg))
 	}},
 	{draining, "NoAckLosesNothingAtClose", func(s *scene) {
-		c, bodies := s.connect(), numbered("m", 10)
-		cfg := subConfig{Queue: c.newQueue(bodies...), NoAck: true, Prefetch: 4}
-		tp := c.closeWhileHandling(cfg, bodies[0])
-		// A message that crosses with the end of intake comes back as
-		// Redelivered, and NoAck then makes it a dead letter.
-		after := c.subscribe(cfg)
+		c, bodies := s.connect(), numbered("m", 600)
+		cfg := subConfig{Queue: c.newQueue(bodies...), NoAck: true, Prefetch: 40}
 		var handled []string
-		s.eventually("the messages handled or dead", len(bodies), func() any {
-			handled = append(tp.seen(), after.seen()...)
-			return len(handled) + after.Stats().DeadLettered
-		})
-		s.equal("the distinct messages handled", len(slices.Compact(slices.Sorted(slices.Values(handled)))), len(handled))
+		for len(handled) < len(bodies) {
+			tp := c.handle(cfg, func(context.Context, *delivery) (status, error) {
+				time.Sleep(100 * time.Microsecond) // so that Close finds a backlog
+				return messaging.Ack, nil
+			})
+			tp.next()
+			tp.close()
+			s.equal("Stats.DeadLettered", tp.Stats().DeadLettered, 0)
+			handled = append(handled, tp.seen()...)
+		}
+		s.equal("the messages handled", slices.Sorted(slices.Values(handled)), slices.Sorted(slices.Values(bodies)))
 	}},
 }
 

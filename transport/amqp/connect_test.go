@@ -45,7 +45,7 @@ func TestConfiguredNode(t *testing.T) {
 		TLS:    true,
 		Config: []string{"max_message_size = 65536"},
 		// As on RabbitMQ 4.3. Version 3.10 ignores it.
-		Advanced: "[{rabbit, [{permit_deprecated_features, #{transient_nonexcl_queues => false, global_qos => false}}]}].",
+		Advanced: "[{rabbit, [{permit_deprecated_features, #{transient_nonexcl_queues => false, global_qos => false, queue_master_locator => false}}]}].",
 	})
 	secureURL := func(v rabbittest.Vhost, login string) string {
 		return "amqps://" + login + node.TLSAddr() + "/" + url.PathEscape(v.Name)
@@ -62,9 +62,15 @@ func TestConfiguredNode(t *testing.T) {
 		version, err := node.Version()
 		check(t, err)
 		err = c.Admin().Declare(t.Context(), messaging.Topology{Queues: []messaging.Queue{{Name: "brief", Transient: true}}})
+		located := messaging.Queue{Name: "located", Arguments: map[string]any{"x-queue-master-locator": "client-local"}}
+		locatorErr := c.Admin().Declare(t.Context(), messaging.Topology{Queues: []messaging.Queue{located}})
+		located.Name, located.Exclusive = "ours", true
+		check(t, c.Admin().Declare(t.Context(), messaging.Topology{Queues: []messaging.Queue{located}}))
 		if strings.HasPrefix(version, "3.10.") {
 			check(t, err)
+			check(t, locatorErr)
 		} else {
+			refusal(t, locatorErr, messaging.ErrUnsupported, "located", "queue_master_locator")
 			refusal(t, err, messaging.ErrUnsupported, "brief", "transient_nonexcl_queues")
 		}
 		check(t, held.Settle(messaging.Ack, nil)) // stale, had the link dropped

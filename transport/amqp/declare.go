@@ -14,7 +14,10 @@ import (
 	"github.com/ferrymq/ferry/messaging"
 )
 
-const argDeliveryLimit = "x-delivery-limit"
+const (
+	argDeliveryLimit = "x-delivery-limit"
+	argMasterLocator = "x-queue-master-locator"
+)
 
 // ownArguments are those of a queue from which the broker deletes nothing
 // that has not expired. A delivery limit of -1 would be 0 to RabbitMQ 3.
@@ -186,7 +189,9 @@ func (l *link) declareQueue(ctx context.Context, q messaging.Queue) (name string
 	exclusive := q.Exclusive || q.Name == ""
 	durable := !q.Transient && !exclusive
 	call := l.call
-	if !durable && !exclusive {
+	if exclusive {
+		delete(asked, argMasterLocator) // it is always on its socket's node
+	} else if !durable || asked[argMasterLocator] != nil {
 		call = l.callApart // a broker that no longer allows such queues closes the socket
 	}
 	for _, args := range queueForms(asked, durable && !q.AutoDelete) {

@@ -266,17 +266,9 @@ func (l *link) touch(ctx context.Context, q amqp091.Queue) error {
 	return err
 }
 
-// followAutoDelete deletes the side queues if their queue went with its last consumer.
-func (d *sides) followAutoDelete() error {
-	l, queue := d.stream.link, d.stream.src.Queue
-	if _, err := l.inspect(l.ctx, queue); !missing(err) {
-		return nil
-	}
-	return l.deleteSides(l.ctx, queue)
-}
-
 // removeOrphans deletes the side queues of the queues that are about to go with
-// the link. They would otherwise wait to expire.
+// the link. An auto-delete queue's are left to expire: it goes first, and they
+// may by then be serving its successor.
 func (l *link) removeOrphans(ctx context.Context) error {
 	for queue := range l.mortal.Range {
 		if err := l.deleteSides(ctx, queue.(string)); err != nil {

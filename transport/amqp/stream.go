@@ -14,14 +14,6 @@ import (
 )
 
 const (
-	// ackSpacing is how long after one acknowledgement frame the next waits
-	// for company. Each costs a quorum queue a write to its log.
-	ackSpacing = 4 * time.Millisecond
-	// ackBurst is how many acknowledgement frames, with no pause of ackLull,
-	// may leave some in the channel (see syncAcks).
-	ackBurst = 16
-	ackLull  = time.Second
-
 	deletionPause = 300 * time.Millisecond
 )
 
@@ -68,13 +60,6 @@ type requests struct {
 	settlements   []driver.Settlement
 	cancel, close bool
 	suspects      bool // some may be waiting
-}
-
-// An answering is an acknowledgement that waits until the broker has a reply,
-// which went by another socket.
-type answering struct {
-	tag   uint64
-	reply *flight
 }
 
 func (l *link) newStream(src driver.Source, listener driver.StreamListener) *stream {
@@ -171,9 +156,6 @@ func (s *stream) run() {
 	l := s.link
 	if s.served {
 		l.keeper.dismiss(&s.src)
-	}
-	if s.served && s.closing && s.src.Kind != driver.Temporary {
-		l.warn(fmt.Sprintf("delete the side queues of queue %q", s.src.Queue), s.sides.followAutoDelete())
 	}
 	l.mu.Lock()
 	delete(l.streams, s)
@@ -317,9 +299,7 @@ func (s *stream) cancelConsumer(tag string, deliveries <-chan amqp091.Delivery) 
 	}
 	s.flushAcks()
 	if s.src.Subscription.NoAck {
-		// A delivery that crosses the cancel comes back marked as redelivered, which
-		// at most once cannot handle. A round trip lets those under way arrive.
-		if _, err := s.ch.inspect(s.src.Queue); err != nil {
+		if err := s.awaitLull(deliveries); err != nil {
 			return err
 		}
 	}
@@ -329,6 +309,26 @@ func (s *stream) cancelConsumer(tag string, deliveries <-chan amqp091.Delivery) 
 	s.ackFrames = 0
 	for d := range deliveries {
 		s.receive(&held{Delivery: d})
+	}
+	return nil
+}
+
+// awaitLull receives until no delivery is under way: the window is full, or
+// the queue is empty. One that crossed the cancel would come back marked as
+// redelivered, which at most once cannot handle.
+func (s *stream) awaitLull(deliveries <-chan amqp091.Delivery) error {
+	for giveUp := time.Now().Add(countPatience); len(s.ledger.open) < s.src.Prefetch && time.Now().Before(giveUp); {
+		select {
+		case d, ok := <-deliveries:
+			if !ok {
+				return nil
+			}
+			s.receive(&held{Delivery: d})
+		case <-time.After(countPoll):
+			if q, err := s.ch.inspect(s.src.Queue); err != nil || q.Messages == 0 {
+				return err
+			}
+		}
 	}
 	return nil
 }
@@ -357,60 +357,4 @@ func (s *stream) settle(settlement driver.Settlement) {
 	default:
 		s.enqueue(move{held: h, to: toDead, at: time.Now(), reason: settlement.Reason})
 	}
-}
-
-// reject, like flushAcks, fails only on a closed channel, which serve notices.
-func (s *stream) reject(h *held, requeue bool) {
-	_ = s.ch.Nack(h.DeliveryTag, false, requeue)
-	delete(s.ledger.open, h.DeliveryTag)
-	s.countAckFrames(1)
-}
-
-func (s *stream) releaseAnswered() error {
-	for len(s.answering) > 0 && isClosed(s.answering[0].reply.confirm.Done()) {
-		if !s.answering[0].reply.answered() {
-			return errors.New("a reply was lost")
-		}
-		s.acks = append(s.acks, s.answering[0].tag)
-		s.answering = s.answering[1:]
-	}
-	return nil
-}
-
-// paceAcks sends acknowledgements at once when they are rare or hold half of
-// what the workers leave of the prefetch window, and otherwise a little later, together.
-func (s *stream) paceAcks() {
-	switch {
-	case len(s.acks) == 0:
-	case len(s.acks) >= (s.src.Prefetch-s.src.Subscription.Concurrency)/2 || s.src.Subscription.NoAck:
-		s.flushAcks()
-	case s.ackArmed:
-	case time.Since(s.lastAck) >= ackSpacing:
-		s.flushAcks()
-	default:
-		s.ackArmed = true
-		s.ackTimer.Reset(ackSpacing)
-	}
-}
-
-func (s *stream) flushAcks() {
-	if len(s.acks) == 0 {
-		return
-	}
-	frames := 0
-	s.ledger.acknowledge(s.acks, func(tag uint64, multiple bool) {
-		_ = s.ch.Ack(tag, multiple)
-		frames++
-	})
-	s.acks = s.acks[:0]
-	s.countAckFrames(frames)
-}
-
-func (s *stream) countAckFrames(n int) {
-	now := time.Now()
-	if now.Sub(s.lastAck) > ackLull {
-		s.ackFrames = 0
-	}
-	s.ackFrames += n
-	s.lastAck = now
 }

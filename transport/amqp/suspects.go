@@ -26,12 +26,13 @@ type trial struct {
 }
 
 // returnsOf is how often a quorum queue has had d back. On a first delivery
-// the header is whatever the publisher wrote.
+// the headers are whatever the publisher wrote. From RabbitMQ 4.3 a consumer
+// timeout counts only in the second.
 func returnsOf(d *amqp091.Delivery) int {
 	if !d.Redelivered {
 		return 0
 	}
-	return count(d.Headers, "x-delivery-count")
+	return max(count(d.Headers, "x-delivery-count"), count(d.Headers, "x-acquired-count"))
 }
 
 // trySuspect takes the next suspect, if there may be one and its time has come.
