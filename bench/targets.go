@@ -89,6 +89,7 @@ func rabbitAtBest() scenario {
 		{"Watermill, 64 publishers", rabbitMQ, load{publishers: 64}.on(watermillAMQP(true))},
 		{"Watermill, 256 publishers", rabbitMQ, load{publishers: 256}.on(watermillAMQP(true))},
 		{"Go CDK, 256 publishers", rabbitMQ, load{publishers: 256}.on(cdkAMQP)},
+		{"Go CDK, 1,024 publishers", rabbitMQ, load{publishers: 1024}.on(cdkAMQP)},
 	} {
 		s.contenders, peers = append(s.contenders, peer), append(peers, peer.name)
 	}
