@@ -38,9 +38,9 @@ func ferries(b broker, l load, tunedPrefetch int) []contender {
 // bothFerries sets each target for Ferry on its defaults and tuned.
 func bothFerries(targets ...target) (both []target) {
 	for _, t := range targets {
-		for _, t.of = range []string{ferryDefault, ferryTuned} {
-			both = append(both, t)
-		}
+		tuned := t
+		t.of, tuned.of = ferryDefault, ferryTuned
+		both = append(both, t, tuned)
 	}
 	return both
 }

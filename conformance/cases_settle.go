@@ -169,6 +169,14 @@ var settleCases = []testCase{
 		c.expectNoMore(c.subscribe(cfg))
 	}},
 	{draining, "NoAckLosesNothingAtClose", func(s *scene) {
+		c, bodies := s.connect(), numbered("m", 10)
+		cfg := subConfig{Queue: c.newQueue(bodies...), NoAck: true, Prefetch: 4}
+		tp := c.closeWhileHandling(cfg, bodies[0])
+		after := c.subscribe(cfg)
+		after.expectAnyOrder(bodies[len(tp.seen()):]...)
+		c.expectNoMore(after)
+	}},
+	{draining, "NoAckClosedAmidABacklogDeadLettersNothing", func(s *scene) {
 		c, bodies := s.connect(), numbered("m", 600)
 		cfg := subConfig{Queue: c.newQueue(bodies...), NoAck: true, Prefetch: 40}
 		var handled []string

@@ -13,9 +13,7 @@ import (
 	"github.com/ferrymq/ferry/transport/driver"
 )
 
-const (
-	deletionPause = 300 * time.Millisecond
-)
+const deletionPause = 300 * time.Millisecond
 
 // A stream holds the messages of one channel: a consumer's, or one from Get.
 // One goroutine, run, owns the channel and all but the first fields.
