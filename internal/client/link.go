@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/ferrymq/ferry/internal/dial"
 	"github.com/ferrymq/ferry/messaging"
 	"github.com/ferrymq/ferry/transport/driver"
 )
@@ -112,7 +113,7 @@ func (c *connection) connect(ctx context.Context, giveUp func(error) bool) (*lin
 		if err == nil || giveUp(err) {
 			return l, err
 		}
-		if ctx.Err() != nil {
+		if dial.CutShort(ctx) != nil {
 			last = cmp.Or(last, err) // an attempt that ran its course says more
 			break
 		}

@@ -15,6 +15,7 @@ import (
 
 	"github.com/rabbitmq/amqp091-go"
 
+	"github.com/ferrymq/ferry/internal/dial"
 	"github.com/ferrymq/ferry/messaging"
 	"github.com/ferrymq/ferry/transport"
 	"github.com/ferrymq/ferry/transport/driver"
@@ -145,7 +146,7 @@ func (c *connector) tlsConfig(host string) (*tls.Config, error) {
 func (d *dialer) dial(ctx context.Context, role socketRole) (*socket, error) {
 	ctx, cancel := context.WithTimeout(ctx, d.connectTimeout)
 	defer cancel()
-	tcp, err := new(net.Dialer).DialContext(ctx, "tcp", d.host)
+	tcp, err := dial.TCP(ctx, d.host)
 	if err != nil {
 		return nil, err
 	}

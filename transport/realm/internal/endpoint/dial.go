@@ -14,6 +14,7 @@ import (
 
 	"github.com/coder/websocket"
 
+	"github.com/ferrymq/ferry/internal/dial"
 	"github.com/ferrymq/ferry/messaging"
 	"github.com/ferrymq/ferry/transport/realm/internal/cork"
 )
@@ -29,7 +30,7 @@ type Socket struct {
 // credentials go only to the host in the URL. An error that retrying cannot
 // cure wraps a sentinel on which Open gives up.
 func (e *Endpoint) Dial(ctx context.Context, subprotocols ...string) (*Socket, error) {
-	tcp, err := new(net.Dialer).DialContext(ctx, "tcp", e.Host)
+	tcp, err := dial.TCP(ctx, e.Host)
 	if err != nil {
 		return nil, err
 	}
