@@ -160,6 +160,22 @@ func TestABatchCountsEachMessagesOutcome(t *testing.T) {
 	}
 }
 
+func TestAMessageWithNoRoomForTheContextGoesWithout(t *testing.T) {
+	many := map[string]string{}
+	for i := range messaging.MaxHeaders {
+		many[fmt.Sprint("h", i)] = ""
+	}
+	o := observe(t, brokertest.Memory(t))
+	publisher := must(o.Publisher(t.Context(), messaging.PublisherConfig{Topology: messaging.Topology{Queues: []messaging.Queue{{Name: "q"}}}}))
+	for name, headers := range map[string]map[string]string{"many": many, "large": {"h": strings.Repeat("x", messaging.MaxHeadersSize-1)}} {
+		if err := publisher.Publish(t.Context(), messaging.Message{Queue: "q", Headers: headers}); err != nil {
+			t.Errorf("%s headers: %v", name, err)
+		} else if got := must(o.Admin().Get(t.Context(), "q")); !maps.Equal(got.Headers, headers) {
+			t.Errorf("%s headers arrived changed", name)
+		}
+	}
+}
+
 func TestOtherPackagesDoNotLinkOpenTelemetry(t *testing.T) {
 	deps := string(must(exec.CommandContext(t.Context(), "go", "list", "-deps", "github.com/ferrymq/ferry/transport/all").Output()))
 	if !strings.Contains(deps, "ferry/messaging\n") || strings.Contains(deps, "opentelemetry") {

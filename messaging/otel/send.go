@@ -77,7 +77,8 @@ func (s *sender) send(ctx context.Context, msgs []messaging.Message, next func(c
 }
 
 // inject gives each message new headers with ctx in them, in place of any
-// context that it had when it was received.
+// context that it had when it was received. A message with no room for them
+// goes without, since tracing must not fail a publish.
 func (s *sender) inject(ctx context.Context, msgs []messaging.Message) {
 	carried := propagation.MapCarrier{}
 	s.propagator.Inject(ctx, carried)
@@ -90,9 +91,21 @@ func (s *sender) inject(ctx context.Context, msgs []messaging.Message) {
 		for _, name := range s.contextHeaders {
 			delete(headers, name)
 		}
-		maps.Copy(headers, carried)
+		if hasRoom(headers, carried) {
+			maps.Copy(headers, carried)
+		}
 		msgs[i].Headers = headers
 	}
+}
+
+func hasRoom(headers, carried map[string]string) bool {
+	size := 0
+	for _, h := range [...]map[string]string{headers, carried} {
+		for name, value := range h {
+			size += len(name) + len(value)
+		}
+	}
+	return size <= messaging.MaxHeadersSize && len(headers)+len(carried) <= messaging.MaxHeaders
 }
 
 func (s *sender) operationTo(destination string) *operation {
