@@ -119,6 +119,18 @@ var deadLetterCases = []testCase{
 		c.expectNoMore(tp)
 		c.expectCounts(tp.Queue(), messaging.QueueInfo{Consumers: 1, DeadLetters: len(bodies)})
 	})},
+	{deadLetters, "ReplayStopsAtMaxLengthAndKeepsTheRest", withAdmin(func(s *scene) {
+		c, bodies := s.connect(), numbered("m", 40)
+		c.declare(queueOnly(messaging.Queue{Name: s.queue("q"), MaxLength: 3}))
+		queue := c.deadQueue(bodies...)
+		n, err := c.admin.Replay(s.ctx, queue)
+		s.fails("Replay into a full queue", err, messaging.ErrUnconfirmed)
+		s.mentions("the error", err.Error(), "full")
+		s.equal("the queue took its MaxLength first, and not all", n >= 3 && n < len(bodies), true)
+		c.expectCounts(queue, messaging.QueueInfo{Messages: n, DeadLetters: len(bodies) - n})
+		c.expectDead(queue, bodies[n:]...)
+		c.subscribe(subConfig{Queue: queue}).expect(bodies[:n]...)
+	})},
 	{deadLetters, "DiscardPicksByIDOrTakesAll", withAdmin(func(s *scene) {
 		c := s.connect()
 		queue := c.deadQueue("a", "b", "c")

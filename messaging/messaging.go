@@ -106,7 +106,8 @@ type Admin interface {
 	DeadLetters(ctx context.Context, queue string, limit int) ([]DeadLetter, error)
 	// Replay puts the dead letters with these IDs back on their queue, as
 	// first attempts, and counts them. With no IDs it replays all that are
-	// present at the call. An ID that matches nothing is not counted.
+	// present at the call. An ID that matches nothing is not counted. At the
+	// queue's MaxLength it stops with ErrUnconfirmed, and the rest stay dead.
 	Replay(ctx context.Context, queue string, ids ...string) (int, error)
 	// Discard deletes dead letters, chosen as Replay chooses them.
 	Discard(ctx context.Context, queue string, ids ...string) (int, error)

@@ -169,7 +169,7 @@ func (s *Session) DeadLetters(name string, limit int) (list []DeadLetter, err er
 }
 
 // Replay puts the dead letters with these IDs, or all if there are none, back
-// on their queue as first attempts, and counts them.
+// on their queue as first attempts, and counts them. It stops at MaxLength.
 func (s *Session) Replay(ctx context.Context, name string, ids ...string) (int, error) {
 	return s.removeDead(ctx, name, ids, moved)
 }
@@ -190,8 +190,13 @@ func (s *Session) removeDead(ctx context.Context, name string, ids []string, why
 		}
 		l := q.dead
 		l.window = fifo{} // in memory, the page is the whole lane
+		var full error
 		for _, e := range page {
-			if len(ids) > 0 && !chosen[e.Record.ID()] {
+			wanted := len(ids) == 0 || chosen[e.Record.ID()]
+			if wanted && why == moved && full == nil {
+				full = q.checkLength()
+			}
+			if !wanted || full != nil {
 				if !q.stored {
 					l.window.push(e)
 				}
@@ -206,7 +211,7 @@ func (s *Session) removeDead(ctx context.Context, name string, ids []string, why
 				q.enqueue(Entry{Record: e.Record.WithoutExpiry(), Attempt: 1, Detail: nativeDetail(e.native())})
 			}
 		}
-		return nil
+		return full
 	}, func() error {
 		s.b.mu.Lock()
 		defer s.b.unlock()

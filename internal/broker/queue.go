@@ -100,15 +100,24 @@ func (q *queue) renew() {
 
 // admit adds a published message, unless the queue is full.
 func (q *queue) admit(e Entry) error {
-	if limit := q.limits.maxLength; limit >= 0 && !q.limits.dropHead && q.length() >= limit {
-		if q.deliver(); q.length() >= limit {
-			return fmt.Errorf("%w: queue %q is full at its MaxLength of %d", messaging.ErrUnconfirmed, q.spec.Name, limit)
-		}
+	if err := q.checkLength(); err != nil {
+		return err
 	}
 	if err := q.makeRoom(); err != nil {
 		return err
 	}
 	q.enqueue(e)
+	return nil
+}
+
+// checkLength refuses one more message at MaxLength, once consumers have taken
+// what they can.
+func (q *queue) checkLength() error {
+	if limit := q.limits.maxLength; limit >= 0 && !q.limits.dropHead && q.length() >= limit {
+		if q.deliver(); q.length() >= limit {
+			return fmt.Errorf("%w: queue %q is full at its MaxLength of %d", messaging.ErrUnconfirmed, q.spec.Name, limit)
+		}
+	}
 	return nil
 }
 

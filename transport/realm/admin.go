@@ -52,7 +52,7 @@ func (l *link) Discard(ctx context.Context, queue string, ids ...string) (int, e
 
 func (l *link) removeDead(ctx context.Context, t ext.Type, queue string, ids []string) (total int, err error) {
 	if len(ids) == 0 {
-		return l.count(ctx, t, &ext.Selection{Queue: queue})
+		return l.tally(ctx, t, &ext.Selection{Queue: queue})
 	}
 	// A longer ID matches nothing, and could overfill a frame.
 	ids = slices.DeleteFunc(slices.Clone(ids), func(id string) bool { return len(id) > messaging.MaxNameSize })
@@ -61,7 +61,7 @@ func (l *link) removeDead(ctx context.Context, t ext.Type, queue string, ids []s
 		return 0, err
 	}
 	for some := range slices.Chunk(ids, ext.MaxList) {
-		n, err := l.count(ctx, t, &ext.Selection{Queue: queue, IDs: some})
+		n, err := l.tally(ctx, t, &ext.Selection{Queue: queue, IDs: some})
 		if total += n; err != nil {
 			return total, err
 		}
@@ -69,13 +69,20 @@ func (l *link) removeDead(ctx context.Context, t ext.Type, queue string, ids []s
 	return total, nil
 }
 
-func (l *link) Purge(ctx context.Context, queue string) (int, error) {
-	return l.count(ctx, ext.TypePurge, new(ext.Text(queue)))
+func (l *link) tally(ctx context.Context, t ext.Type, s *ext.Selection) (int, error) {
+	var tally ext.Tally
+	if err := l.request(ctx, t, s, &tally); err != nil {
+		return 0, err
+	}
+	if tally.Err.Text != "" {
+		return tally.Count, &tally.Err
+	}
+	return tally.Count, nil
 }
 
-func (l *link) count(ctx context.Context, t ext.Type, body ext.Body) (int, error) {
+func (l *link) Purge(ctx context.Context, queue string) (int, error) {
 	var n ext.Number
-	err := l.request(ctx, t, body, &n)
+	err := l.request(ctx, ext.TypePurge, new(ext.Text(queue)), &n)
 	return int(n), err
 }
 

@@ -3,6 +3,7 @@ package server
 import (
 	"cmp"
 	"context"
+	"errors"
 
 	"github.com/ferrymq/ferry/internal/broker"
 	"github.com/ferrymq/ferry/internal/validate"
@@ -97,5 +98,8 @@ func (c *extClient) removeDead(f ext.Frame, action string, remove func(context.C
 		return nil, err
 	}
 	count, err := remove(c.conn.Context(), s.Queue, s.IDs...)
-	return new(ext.Number(count)), err
+	if err == nil || count == 0 || errors.Is(err, driver.ErrLinkDown) {
+		return &ext.Tally{Count: count}, err
+	}
+	return &ext.Tally{Count: count, Err: *ext.NewError(err)}, nil // what it did must reach the disk
 }

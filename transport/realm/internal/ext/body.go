@@ -14,6 +14,17 @@ type Number uint64
 
 func (n *Number) code(c *coder) { number(c, n, math.MaxUint64) }
 
+// A Tally counts the dead letters that a Replay or Discard took.
+type Tally struct {
+	Count int
+	Err   Error // why it stopped short; with no text, it did not
+}
+
+func (t *Tally) code(c *coder) {
+	number(c, &t.Count, math.MaxInt)
+	t.Err.code(c)
+}
+
 // A Text is a body of one text.
 type Text string
 

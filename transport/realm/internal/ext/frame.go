@@ -68,8 +68,8 @@ const (
 	TypeInspect                      // Text; QueueInfo
 	TypeGet                          // Text; Number, the messages that remain
 	TypeDeadLetters                  // Selection
-	TypeReplay                       // Selection; Number
-	TypeDiscard                      // Selection; Number
+	TypeReplay                       // Selection; Tally
+	TypeDiscard                      // Selection; Tally
 	TypePurge                        // Text; Number
 	TypeDeleteQueue                  // Text
 	TypeGoodbye                      //

@@ -20,6 +20,7 @@ import (
 func sampleBodies() []Body {
 	return []Body{
 		new(Number(math.MaxUint64)),
+		&Tally{Count: 3, Err: Error{Kinds: 1, Text: "full"}},
 		new(Text("é\x00")),
 		&Hello{Token: "t", Realm: "r", Role: "both", Key: "k", Connector: "c", Name: "n", Heartbeat: time.Second},
 		&Welcome{Realm: "r", Role: "both", Heartbeat: time.Second, Window: 7, MaxBodySize: 9, MayPublish: true},
