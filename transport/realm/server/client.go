@@ -39,7 +39,7 @@ type client struct {
 
 	heartbeatMu sync.Mutex
 	heartbeat   *time.Timer
-	lastHeard   time.Time
+	silence     time.Duration // counted in beats, so a pause of the server's own adds little
 
 	input               sync.Mutex // held while a frame is handled; guards what follows
 	finished            bool
@@ -76,7 +76,6 @@ func newClient(p *peer, upgrades []string) *client {
 func (c *client) start() {
 	c.heartbeatMu.Lock()
 	defer c.heartbeatMu.Unlock()
-	c.lastHeard = time.Now()
 	c.heartbeat = time.AfterFunc(c.server.cfg.PingInterval, c.beat)
 	context.AfterFunc(c.ctx, c.finish)
 }
@@ -88,16 +87,16 @@ var errSilent = errors.New("the client stopped answering pings")
 func (c *client) beat() {
 	c.heartbeatMu.Lock()
 	defer c.heartbeatMu.Unlock()
-	now, cfg, idle := time.Now(), &c.server.cfg, c.input.TryLock()
+	cfg, idle := &c.server.cfg, c.input.TryLock()
 	if idle {
 		c.input.Unlock()
 	}
-	if c.heard.Swap(false) || !idle {
-		c.lastHeard = now
+	if c.silence += cfg.PingInterval; c.heard.Swap(false) || !idle {
+		c.silence = 0
 	}
 	switch {
 	case c.life.Err() != nil:
-	case now.Sub(c.lastHeard) >= cfg.PingInterval+cfg.PingTimeout:
+	case c.silence >= cfg.PingInterval+cfg.PingTimeout:
 		c.end(errSilent)
 		c.abort()
 	default:

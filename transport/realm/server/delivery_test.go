@@ -173,7 +173,7 @@ func TestLateAckCancelsTheRetry(t *testing.T) {
 	t.Parallel()
 	r := start(t, Config{})
 	c := r.subscriber("c", acknowledged+`,"ack_timeout":"1ms","retry":{"delay":"2s"}`)
-	r.dial().produce("", 1)
+	r.dial().emit("PRODUCE", `{"from":"p","event":"e","message":1}`) // waiting for the disk would use up the delay
 	ids := c.consume(1)
 	eventually(t, "the timeout", func() bool { return r.queued().Retried == 1 })
 	c.ack(ids...)

@@ -76,12 +76,13 @@ func (c *client) upgrade(w http.ResponseWriter, r *http.Request) {
 		refuseRequest(w, codeBadRequest, "The session is already upgraded")
 		return
 	}
-	defer c.upgrading.Unlock()
 	ws := c.accept(w, r)
 	if ws == nil {
+		c.upgrading.Unlock()
 		return
 	}
 	defer ws.release()
+	defer c.upgrading.Unlock() // before the client can see the socket close and try again
 	limit := time.AfterFunc(c.server.cfg.PingTimeout, ws.abort)
 	defer limit.Stop()
 	expect := func(packet string) bool {
@@ -107,14 +108,14 @@ func (c *client) carry(ws *socket) {
 	go func() {
 		defer close(written)
 		if c.write(ws) == nil {
-			_ = ws.Close(websocket.StatusNormalClosure, "")
+			_ = ws.Close(closeStatus(context.Cause(c.ctx)))
 		}
 		ws.abort()
 	}()
 	switch err := c.read(ws); {
 	case errors.Is(err, errTooBig):
 		c.fail(reasonSize, err)
-		_ = ws.Close(websocket.StatusMessageTooBig, err.Error())
+		<-written // the error goes out ahead of the close
 	case slices.Contains([]websocket.StatusCode{websocket.StatusNormalClosure, websocket.StatusGoingAway, websocket.StatusNoStatusRcvd}, websocket.CloseStatus(err)):
 		c.end(errLeft)
 	default:
@@ -122,6 +123,13 @@ func (c *client) carry(ws *socket) {
 	}
 	c.abort()
 	<-written
+}
+
+func closeStatus(cause error) (status websocket.StatusCode, reason string) {
+	if errors.Is(cause, errTooBig) {
+		return websocket.StatusMessageTooBig, cause.Error()
+	}
+	return websocket.StatusNormalClosure, ""
 }
 
 func (c *client) read(ws *socket) error {

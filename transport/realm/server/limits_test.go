@@ -75,6 +75,7 @@ func TestOversizedInputIsCutShort(t *testing.T) {
 	}
 	w.expect("ERROR", `{"code":413}`)
 	w.write(piece + piece)
+	w.expect("ERROR", `{"code":413}`)
 	w.rest()
 	if status := websocket.CloseStatus(w.err); status != websocket.StatusMessageTooBig {
 		t.Errorf("the socket ended with %v", w.err)

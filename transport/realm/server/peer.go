@@ -22,8 +22,9 @@ var (
 	errLeft         = errors.New("the client left")
 )
 
-// farewellTimeout is how long a dismissed connection has to hear why.
-const farewellTimeout = time.Second
+// farewellTimeout is how long a dismissed connection has to hear why. A
+// polling client needs two more requests for that.
+const farewellTimeout = 3 * time.Second
 
 // A peer is one connection, of either protocol.
 type peer struct {

@@ -161,6 +161,9 @@ func writeText(w http.ResponseWriter, text []byte) error {
 	return nil
 }
 
+// maxDiscarded is how much more of an oversized POST is read before its refusal.
+const maxDiscarded = 256 << 10
+
 // post takes the packets of a POST.
 func (c *client) post(w http.ResponseWriter, r *http.Request) {
 	if !c.posting.TryLock() {
@@ -170,6 +173,9 @@ func (c *client) post(w http.ResponseWriter, r *http.Request) {
 	}
 	done := c.interruptible(w)
 	payload, err := c.receive(nil, r.Body, base64.StdEncoding.EncodedLen(c.server.maxFrameSize()))
+	if errors.Is(err, errTooBig) {
+		_, _ = io.CopyN(io.Discard, r.Body, maxDiscarded) // unread bytes would turn the answer into a reset
+	}
 	if done(); err == nil {
 		c.handlePayload(payload)
 	}
