@@ -25,12 +25,18 @@ func main() {
 	signal.Notify(signals, os.Interrupt, syscall.SIGTERM)
 	ctx, drain := context.WithCancel(context.Background())
 	go func() {
-		<-signals
-		drain()
-		for first := time.Now(); time.Since(first) < echoWithin; {
-			<-signals
-		}
+		awaitSecondSignal(signals, drain)
 		os.Exit(cli.ExitInterrupted)
 	}()
 	os.Exit(cli.Run(ctx, os.Args[1:], cli.ProcessEnv()))
+}
+
+// awaitSecondSignal calls drain at the first signal, and ignores its echoes.
+func awaitSecondSignal(signals <-chan os.Signal, drain func()) {
+	<-signals
+	first := time.Now()
+	drain()
+	for <-signals; time.Since(first) < echoWithin; {
+		<-signals
+	}
 }

@@ -5,6 +5,7 @@ package main
 import (
 	"bufio"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -13,6 +14,8 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"testing/iotest"
+	"testing/synctest"
 	"time"
 
 	"github.com/ferrymq/ferry/internal/brokertest"
@@ -177,7 +180,7 @@ func TestClosedPipeLosesNothing(t *testing.T) {
 		go func() { // as head -3 does, where the command can see what has been read
 			defer close(done)
 			defer p.stdout.Close()
-			for lines := bufio.NewScanner(p.stdout); runtime.GOOS == "linux" && len(head) < 3 && lines.Scan(); {
+			for lines := bufio.NewScanner(iotest.OneByteReader(p.stdout)); runtime.GOOS == "linux" && len(head) < 3 && lines.Scan(); {
 				head = append(head, lines.Text())
 			}
 		}()
@@ -213,6 +216,24 @@ func TestSlowReaderLosesNothing(t *testing.T) {
 		if got := p.exits(0); got != "0\n1\n2\n" {
 			t.Fatalf("head got %q", got)
 		}
+		wantLeft(t, url, 3, n)
+	})
+	t.Run("that its shell is slow to start", func(t *testing.T) {
+		t.Parallel()
+		url := brokertest.Realm(t)
+		p := start(t, url, "subscribe", "--queue", "jobs", "--count", "40")
+		p.awaitLine(p.stderr, "subscribed")
+		var got strings.Builder
+		reader := exec.CommandContext(t.Context(), "sh", "-c", "head -1; sleep 1; head -2")
+		reader.Stdin, reader.Stdout = p.stdout, &got
+		if err := errors.Join(reader.Start(), p.stdout.Close()); err != nil {
+			t.Fatal(err)
+		}
+		publishNumbers(t, url, n)
+		if err := reader.Wait(); err != nil || got.String() != "0\n1\n2\n" {
+			t.Fatalf("head got %q, %v", &got, err)
+		}
+		p.exits(cli.ExitClosedPipe)
 		wantLeft(t, url, 3, n)
 	})
 	t.Run("that started the command", func(t *testing.T) {
@@ -256,8 +277,26 @@ func TestSecondInterruptExitsAtOnce(t *testing.T) {
 	// More than a pipe holds, so that the command has read some of it.
 	must(io.WriteString(p.stdin, strings.Repeat(strings.Repeat("x", 1023)+"\n", 256)))
 	p.signal(os.Interrupt)
-	p.signal(syscall.SIGTERM) // so soon, it is a wrapper's echo
 	p.awaitLine(p.stderr, "interrupt again")
 	p.signal(os.Interrupt)
 	p.exits(cli.ExitInterrupted)
+}
+
+func TestAnEchoOfTheFirstSignalIsNotTheSecond(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		signals := make(chan os.Signal, 1)
+		ctx, drain := context.WithCancel(t.Context())
+		ended, end := context.WithCancel(t.Context())
+		go func() {
+			awaitSecondSignal(signals, drain)
+			end()
+		}()
+		for i, after := range []time.Duration{0, echoWithin / 2, echoWithin} {
+			time.Sleep(after)
+			signals <- os.Interrupt
+			if synctest.Wait(); ctx.Err() == nil || (ended.Err() != nil) != (i == 2) {
+				t.Fatalf("after signal %d: draining is %v, and ended is %v", i+1, ctx.Err(), ended.Err())
+			}
+		}
+	})
 }

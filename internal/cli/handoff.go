@@ -23,9 +23,9 @@ const parentPatience = 500 * time.Millisecond
 // That reader gets the pipe's buffer, and what lies there stays unacknowledged
 // until it is read or the command ends.
 type handoff struct {
-	out      io.Writer
-	pipe     pipe // nil unless out is one that can be watched
-	toParent bool
+	out     io.Writer
+	pipe    pipe // nil unless out is one that can be watched
+	toOther bool // the reader is known not to be the parent
 
 	mu       sync.Mutex
 	buffered []bufferedMessage // oldest first
@@ -50,8 +50,7 @@ type pipe interface {
 }
 
 func newHandoff(out io.Writer) *handoff {
-	p := watchPipe(out)
-	return &handoff{out: out, pipe: p, toParent: p != nil && p.leadsToParent()}
+	return &handoff{out: out, pipe: watchPipe(out)}
 }
 
 // write writes d as text, and returns the status for d unless it fails.
@@ -62,7 +61,7 @@ func (h *handoff) write(ctx context.Context, d *messaging.Delivery, text []byte)
 	}
 	for start := time.Now(); h.pipe.unread() > 0; {
 		waited := time.Since(start)
-		if behind || h.toParent && waited > parentPatience {
+		if behind || waited > parentPatience && h.toParent() {
 			return h.leaveInPipe(d, len(text)), nil
 		}
 		// A reader that is running takes microseconds, and a sleep takes longer.
@@ -75,6 +74,14 @@ func (h *handoff) write(ctx context.Context, d *messaging.Delivery, text []byte)
 		}
 	}
 	return messaging.Ack, nil
+}
+
+// toParent reports whether the reader is the parent process. Only a no is
+// final: a shell has the reading end until it has started the rest of its
+// pipeline.
+func (h *handoff) toParent() bool {
+	h.toOther = h.toOther || h.pipe == nil || !h.pipe.leadsToParent()
+	return !h.toOther
 }
 
 func (h *handoff) leaveInPipe(d *messaging.Delivery, size int) messaging.ConsumerStatus {

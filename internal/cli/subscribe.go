@@ -98,7 +98,7 @@ func (a *app) subscribe(ctx context.Context, f subscribeFlags) error {
 		return err
 	}
 	output, prefetch := newHandoff(a.Stdout), subscribePrefetch
-	if output.toParent {
+	if output.toParent() {
 		prefetch = parentPrefetch
 	}
 	f.config.Prefetch = min(cmp.Or(int(f.count), prefetch), prefetch)
