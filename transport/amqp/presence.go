@@ -15,6 +15,8 @@ const (
 	reclaimPoll = 100 * time.Millisecond
 	// reclaimGrace is how long a name may stay locked after its token is free.
 	reclaimGrace = 2 * time.Second
+	// ghostPatience is how long a new link waits for the last one to let go.
+	ghostPatience = 2 * time.Second
 )
 
 // errGhost reports a name that an earlier link of this connector still locks.
@@ -56,7 +58,7 @@ func (c *claim) take(ctx context.Context, role messaging.Role) error {
 	l := c.link
 	var ghost bool
 	if c.locks {
-		err := c.lock(ctx)
+		err := c.lockAfterGhost(ctx)
 		if ghost = errors.Is(err, errGhost); err != nil && !ghost {
 			return err
 		}
@@ -109,6 +111,19 @@ func (c *claim) lock(ctx context.Context) error {
 			return fmt.Errorf("%w: another consumer is named %q", messaging.ErrNameTaken, c.name)
 		}
 		if err := l.sleep(ctx, reclaimPoll); err != nil {
+			return err
+		}
+	}
+}
+
+// lockAfterGhost is lock, with time for the broker to clear up after a link
+// that it knows to be gone. A consumer that ran meanwhile could lose its name.
+func (c *claim) lockAfterGhost(ctx context.Context) error {
+	for pause := 5 * time.Millisecond; ; pause = min(2*pause, reclaimPoll) {
+		if err := c.lock(ctx); !errors.Is(err, errGhost) || time.Since(c.link.opened) > ghostPatience {
+			return err
+		}
+		if err := c.link.sleep(ctx, pause); err != nil {
 			return err
 		}
 	}
