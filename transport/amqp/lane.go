@@ -47,6 +47,7 @@ type lane struct {
 	refusal *amqp091.Error // why the broker closed it, if it did
 	overdue chan struct{}  // closed once it has been retiring for lanePatience
 	drained atomic.Bool    // it retired with every flight answered
+	direct  bool           // replies come on it and no other, so it stays once a call has got through
 
 	mu       sync.Mutex
 	flights  []*flight // oldest first; some may have been confirmed
@@ -149,7 +150,11 @@ func (f *flight) answered() bool {
 
 func (ln *lane) trim() {
 	for len(ln.flights) > 0 && ln.flights[0].answered() {
-		ln.nacked = ln.nacked || !ln.flights[0].confirm.Acked()
+		if f := ln.flights[0]; !f.confirm.Acked() {
+			ln.nacked = true
+		} else if ln.direct && !f.returned.Load() {
+			ln.tenure = time.Time{}
+		}
 		ln.flights[0] = nil
 		ln.flights = ln.flights[1:]
 	}
@@ -164,9 +169,12 @@ func (ln *lane) retires() bool {
 	ln.retiring = true
 	flights := slices.Clone(ln.flights)
 	ln.link.spawn(func() {
-		defer time.AfterFunc(lanePatience, func() { close(ln.overdue) }).Stop()
+		patience := time.AfterFunc(lanePatience, func() { close(ln.overdue) })
 		for _, f := range flights {
 			<-f.confirm.Done()
+		}
+		if patience.Stop() && ln.reprieve() {
+			return
 		}
 		ln.drained.Store(!ln.ch.IsClosed())
 		ln.ch.close()
@@ -181,11 +189,14 @@ func (ln *lane) heedNack() {
 	ln.retires()
 }
 
-// keep stops a nack from retiring the lane.
-func (ln *lane) keep() {
+// reprieve calls off the lane's retirement if one of its last flights was a
+// call that got through.
+func (ln *lane) reprieve() bool {
 	ln.mu.Lock()
 	defer ln.mu.Unlock()
-	ln.tenure = time.Time{}
+	ln.trim()
+	ln.retiring = !ln.tenure.IsZero()
+	return !ln.retiring
 }
 
 // obstacle returns what a publish must wait for, or nil.

@@ -69,6 +69,7 @@ func (r *replyStream) consumeDirect(ctx context.Context) (replies <-chan amqp091
 	if r.direct, err = r.link.openLane(ctx, pub.learnFromSharedLane); err != nil {
 		return nil, err
 	}
+	r.direct.direct = true
 	r.ch, r.name, r.inUse = r.direct.ch, directReplyTo+"#"+newID(), semaphore.NewWeighted(allCalls)
 	if replies, err = r.ch.Consume(directReplyTo, r.tag, true, false, false, false, nil); err == nil {
 		pub.direct.Store(r.name, r)
@@ -100,9 +101,6 @@ func (l *link) sendDirectCall(ctx context.Context, p *parcel) error {
 		return err
 	}
 	err := f.outcome(ctx)
-	if err == nil {
-		r.direct.keep() // its reply can come on no other
-	}
 	switch {
 	case f.confirm.Acked():
 		l.publisher.prove(p)
