@@ -10,8 +10,10 @@ import (
 
 	"github.com/rabbitmq/amqp091-go"
 
+	"github.com/ferrymq/ferry/internal/faultnet"
 	"github.com/ferrymq/ferry/messaging"
 	"github.com/ferrymq/ferry/transport/amqp"
+	"github.com/ferrymq/ferry/transport/driver"
 )
 
 func TestLongRetryIsPublishedAnewUntilDue(t *testing.T) {
@@ -78,6 +80,41 @@ func TestRunningSubscriptionBringsBackAnothersFirstRetry(t *testing.T) {
 			check(t, first.Close(t.Context()))
 			equal(t, "Attempt", tp.next("a", messaging.Ack).Attempt, 2)
 		})
+	}
+}
+
+func TestRetriesGoOnWhenOneSideQueueIsDeleted(t *testing.T) {
+	v := newVhost(t)
+	c, raw := connect(t, v.URL()), rawChannel(t, v.URL())
+	tp := c.tap(subConfig{Queue: "q", Retry: soon})
+	retry := func() {
+		c.publish(message{Queue: "q"})
+		tp.next("", messaging.Requeue)
+		tp.next("", messaging.Ack)
+	}
+	retry()
+	for _, queue := range []string{"ferry.suspect.q", "ferry.retry-16s.q"} {
+		_, err := raw.QueueDelete(queue, false, false, false)
+		check(t, err)
+		eventually(t, "the queues named "+queue, 1, func() int { return len(queueNames(t, v, queue)) })
+		retry()
+	}
+}
+
+func TestHandingBackToASlowBrokerKillsNoMessage(t *testing.T) {
+	v := newVhost(t)
+	proxy := faultnet.Start(t, v.Node.Addr())
+	c := connect(t, v.URL(proxy.Addr()))
+	c.declare("q")
+	c.publish(message{Queue: "q"})
+	for range driver.SuspectAfter + driver.ConvictAfter + 1 {
+		tp := c.tap(subConfig{Queue: "q"})
+		equal(t, "Attempt", receive(t, tp.deliveries).Attempt, 1)
+		proxy.Freeze()
+		ctx, cancel := context.WithTimeout(t.Context(), time.Millisecond)
+		refusal(t, tp.Close(ctx), context.DeadlineExceeded)
+		cancel()
+		proxy.Restore()
 	}
 }
 

@@ -161,8 +161,11 @@ func (d *sides) start() {
 	d.running.Go(func() {
 		defer close(d.done)
 		s, l := d.stream, d.stream.link
-		for d.stopping.Err() == nil {
+		for tended := false; d.stopping.Err() == nil; {
 			err := d.findSuspects()
+			if missing(err) && tended {
+				err = d.repair()
+			}
 			if missing(err) || refused(err, amqp091.AccessRefused) {
 				select {
 				case <-d.appeared:
@@ -171,13 +174,27 @@ func (d *sides) start() {
 				continue
 			}
 			if err == nil {
-				err = d.tend()
+				err, tended = d.tend(), true
 			}
 			if err != nil && l.sleep(d.stopping, movePause) == nil && !missing(err) {
 				l.warn(fmt.Sprintf("wait for the retries of queue %q", s.src.Queue), err)
 			}
 		}
 	})
+}
+
+// repair makes the side queues again if a retry queue has outlasted the one
+// that stands for all, since movers still find it. If none has, they are missing.
+func (d *sides) repair() (err error) {
+	s := d.stream
+	for _, r := range ladder {
+		if _, err = s.link.inspect(d.stopping, ownName(r.kind, s.src.Queue)); err == nil {
+			return d.declare()
+		} else if !missing(err) {
+			break
+		}
+	}
+	return err
 }
 
 func (d *sides) findSuspects() error {

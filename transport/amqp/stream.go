@@ -13,7 +13,12 @@ import (
 	"github.com/ferrymq/ferry/transport/driver"
 )
 
-const deletionPause = 300 * time.Millisecond
+const (
+	deletionPause = 300 * time.Millisecond
+	// closePatience is how long moves may go on after Close has stopped waiting.
+	// The broker would count the return of their messages as a loss.
+	closePatience = 5 * time.Second
+)
 
 // A stream holds the messages of one channel: a consumer's, or one from Get.
 // One goroutine, run, owns the channel and all but the first fields.
@@ -132,11 +137,12 @@ func (s *stream) Cancel(ctx context.Context) error {
 
 func (s *stream) Close(ctx context.Context) error {
 	s.request(func(r *requests) { r.cancel, r.close = true, true })
-	defer s.abandon()
-	if err := s.link.wait(ctx, s.done); !errors.Is(err, driver.ErrLinkDown) {
-		return err
+	err := s.link.wait(ctx, s.done)
+	if err == nil || errors.Is(err, driver.ErrLinkDown) {
+		return nil
 	}
-	return nil
+	time.AfterFunc(closePatience, s.abandon)
+	return err
 }
 
 func (s *stream) run() {
