@@ -33,6 +33,7 @@ var closeCases = []testCase{
 		tp := c.hold(subConfig{Queue: c.newQueue("a", "b"), Retry: soon})
 		held := tp.expect("a", "b")
 		closing := s.start("Close", func() error { return c.conn.Close(s.ctx) })
+		s.eventually("Health is ErrClosed", true, func() any { return errors.Is(c.conn.Health(), messaging.ErrClosed) })
 		letDrainBegin()
 		closing.stillWaits()
 		s.ok("the Pending message's context", held[0].ctx.Err())

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/ferrymq/ferry/messaging"
@@ -237,13 +238,20 @@ var rpcCases = []testCase{
 		spared.succeeds()
 	}},
 	{calls, "RequestsTTLDoesNotBoundItsHandler", func(s *scene) {
-		const ttl = 10 * brief
 		c := s.connect()
-		server := c.handle(subConfig{Queue: s.queue("q")}, func(ctx context.Context, d *delivery) (status, error) {
-			outlast(ttl)
-			return echo(ctx, d)
-		})
-		c.caller(messaging.RPCConfig{}).start(message{Queue: server.Queue(), Body: []byte("a"), TTL: ttl}).succeeds()
+		server, client := c.hold(subConfig{Queue: s.queue("q")}), c.caller(messaging.RPCConfig{})
+		for ttl := 10 * brief; ttl < s.patience; ttl *= 2 { // a slow broker may let one expire
+			body := fmt.Sprint("lives ", ttl)
+			call := client.start(message{Queue: server.Queue(), Body: []byte(body), TTL: ttl})
+			if outlast(2 * ttl); slices.Contains(server.seen(), body) {
+				request := server.await(body)[0]
+				s.ok("the handler's context", request.ctx.Err())
+				request.echo()
+				call.succeeds()
+				return
+			}
+		}
+		s.fatalf("no request with a TTL below %v arrived", s.patience)
 	}},
 }
 

@@ -83,11 +83,13 @@ func (q *modelQueue) publish(message int, isConfirmed bool) {
 	}
 }
 
-func (c *modelConsumer) deliver(d modelDelivery) *violation {
+func (c *modelConsumer) deliver(d modelDelivery, redelivered bool) *violation {
 	q := c.queue
 	_, routed := q.allowed[modelDelivery{d.message, 1}]
 	left, reached := q.allowed[d]
-	inOrder := d.attempt == 1 && d.message > q.unorderedTo
+	// Until a broker sees that a consumer has left, it may send it later messages too.
+	handedBack := d.message <= q.unorderedTo || redelivered && q.handBacks > 0
+	inOrder := d.attempt == 1 && !handedBack
 	switch {
 	case !routed:
 		return &violation{atLeastOnce, "was not routed to this queue"}

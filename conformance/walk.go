@@ -187,7 +187,7 @@ func (w *walk) receive(a walkArrival) {
 	number, _ := strconv.Atoi(string(a.Body)) // no message has the number 0
 	d := modelDelivery{number, a.Attempt}
 	w.note("  %s gets %v", a.sub.label, d)
-	if v := a.sub.deliver(d); v != nil {
+	if v := a.sub.deliver(d, a.Redelivered); v != nil {
 		w.violated(&violation{v.promise, fmt.Sprintf("%v, %s", d, v.what)})
 	}
 	a.sub.deliveries = append(a.sub.deliveries, a.delivery)

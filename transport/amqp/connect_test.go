@@ -8,7 +8,6 @@ import (
 	"strings"
 	"sync/atomic"
 	"testing"
-	"time"
 
 	"github.com/ferrymq/ferry/internal/faultnet"
 	"github.com/ferrymq/ferry/internal/rabbittest"
@@ -174,10 +173,10 @@ func TestHostsAreTriedInTurn(t *testing.T) {
 	down, frozen, up := faultnet.Start(t, v.Node.Addr()), faultnet.Start(t, v.Node.Addr()), faultnet.Start(t, v.Node.Addr())
 	down.Down()
 	frozen.Freeze()
-	c := connectWith(t, transport.Config{URL: v.URL(down.Addr(), frozen.Addr(), up.Addr()), ConnectTimeout: 9 * time.Second})
+	c := connectWith(t, transport.Config{URL: v.URL(down.Addr(), frozen.Addr(), up.Addr()), ConnectTimeout: patience})
 	equal(t, "the sockets to the host that is up", up.Links(), 2)
 	down.Restore()
-	up.Cut()
+	up.Down()
 	eventually(t, "the sockets to the next host", 2, down.Links)
 	c.declare("q")
 }

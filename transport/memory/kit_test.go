@@ -176,28 +176,30 @@ func acknowledge(context.Context, *messaging.Delivery) (messaging.ConsumerStatus
 }
 
 func TestStatsAndEventsAreCompleteAfterWait(t *testing.T) {
-	b := memory.NewBroker()
-	defer b.Close()
-	ctx := t.Context()
-	var reported atomic.Int64
-	conn := must(transport.Config{URL: b.URL(), OnEvent: func(e messaging.Event) {
-		if e.Kind == messaging.EventDeadLettered {
-			reported.Add(1)
+	synctest.Test(t, func(t *testing.T) {
+		b := memory.NewBroker()
+		defer b.Close()
+		ctx := t.Context()
+		var reported atomic.Int64
+		conn := must(transport.Config{URL: b.URL(), OnEvent: func(e messaging.Event) {
+			if e.Kind == messaging.EventDeadLettered {
+				reported.Add(1)
+			}
+		}}.Open(ctx))
+		defer conn.Close(ctx)
+		sub := must(must(conn.Consumer(ctx, messaging.ConsumerConfig{})).Subscribe(ctx, messaging.SubscriptionConfig{Queue: "q"},
+			func(context.Context, *messaging.Delivery) (messaging.ConsumerStatus, error) {
+				return messaging.Drop, nil
+			}))
+		publisher := must(conn.Publisher(ctx, messaging.PublisherConfig{}))
+		for n := 1; n <= 1000; n++ {
+			check(t, publisher.Publish(ctx, messaging.Message{Queue: "q"}))
+			check(t, b.Wait(ctx))
+			if got := sub.Stats(); got != (messaging.Stats{Delivered: n, DeadLettered: n}) || reported.Load() != int64(n) {
+				t.Fatalf("after %d messages: %+v, and %d events", n, got, reported.Load())
+			}
 		}
-	}}.Open(ctx))
-	defer conn.Close(ctx)
-	sub := must(must(conn.Consumer(ctx, messaging.ConsumerConfig{})).Subscribe(ctx, messaging.SubscriptionConfig{Queue: "q"},
-		func(context.Context, *messaging.Delivery) (messaging.ConsumerStatus, error) {
-			return messaging.Drop, nil
-		}))
-	publisher := must(conn.Publisher(ctx, messaging.PublisherConfig{}))
-	for n := 1; n <= 1000; n++ {
-		check(t, publisher.Publish(ctx, messaging.Message{Queue: "q"}))
-		check(t, b.Wait(ctx))
-		if got := sub.Stats(); got != (messaging.Stats{Delivered: n, DeadLettered: n}) || reported.Load() != int64(n) {
-			t.Fatalf("after %d messages: %+v, and %d events", n, got, reported.Load())
-		}
-	}
+	})
 }
 
 func TestWaitForgetsASubscriptionThatEndsDuringAnOutage(t *testing.T) {

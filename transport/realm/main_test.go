@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"net"
+	"os"
 	"sync"
 	"testing"
 	"time"
@@ -32,6 +33,7 @@ func TestMain(m *testing.M) {
 // A node is a real server on a loopback port, with storage on.
 type node struct {
 	addr string
+	port *os.File // held between runs, so that no other test gets it
 	cfg  server.Config
 	stop func()
 }
@@ -42,18 +44,27 @@ func serve(t testing.TB, cfg server.Config) *node {
 	if cfg.Logger == nil {
 		cfg.Logger = zap.NewNop()
 	}
-	n := &node{addr: "127.0.0.1:0", cfg: cfg}
+	n := &node{cfg: cfg}
+	n.addr, n.port = holdPort(t)
 	n.start(t)
 	t.Cleanup(func() { n.stop() })
 	return n
+}
+
+// holdPort listens on a loopback port until the test ends.
+func holdPort(t testing.TB) (addr string, port *os.File) {
+	listener := must[*net.TCPListener](t)(net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)}))
+	port = must[*os.File](t)(listener.File())
+	t.Cleanup(func() { check(t, port.Close()) })
+	check(t, listener.Close())
+	return listener.Addr().String(), port
 }
 
 // start runs the node, again on the same port and data if it has run before.
 func (n *node) start(t testing.TB) {
 	t.Helper()
 	s := must[*server.Server](t)(server.New(n.cfg))
-	listener := must[net.Listener](t)(net.Listen("tcp", n.addr))
-	n.addr = listener.Addr().String()
+	listener := must[net.Listener](t)(net.FileListener(n.port))
 	var serving sync.WaitGroup
 	serving.Go(func() { _ = s.Serve(listener) })
 	n.stop = sync.OnceFunc(func() {

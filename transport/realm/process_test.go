@@ -72,14 +72,10 @@ type process struct {
 }
 
 func startProcess(t *testing.T) *process {
-	listener := must[*net.TCPListener](t)(net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)}))
-	p := &process{t: t, url: "realm://" + listener.Addr().String(), dir: t.TempDir(), listener: must[*os.File](t)(listener.File())}
-	check(t, listener.Close())
+	addr, port := holdPort(t)
+	p := &process{t: t, url: "realm://" + addr, dir: t.TempDir(), listener: port}
 	p.start()
-	t.Cleanup(func() {
-		p.kill()
-		check(t, p.listener.Close())
-	})
+	t.Cleanup(p.kill)
 	return p
 }
 

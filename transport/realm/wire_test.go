@@ -213,7 +213,7 @@ func TestNothingIsDoneBeforeHello(t *testing.T) {
 	}
 	wantErr(t, errOf(open(t, n.url()).Admin().Inspect(t.Context(), "q")), messaging.ErrNotFound)
 
-	mute := dialRaw(t, serve(t, server.Config{Limits: server.Limits{AuthTimeout: 100 * time.Millisecond}}))
+	mute := dialRaw(t, serve(t, server.Config{Limits: server.Limits{AuthTimeout: 3 * time.Second}})) // it also bounds the upgrade
 	ctx, cancel := context.WithTimeout(t.Context(), patience)
 	defer cancel()
 	if _, _, err := mute.socket.Read(ctx); !errors.Is(err, io.EOF) {
