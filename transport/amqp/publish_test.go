@@ -141,9 +141,15 @@ func TestPublishGivesUpOnAChannelThatNacksAndThenStalls(t *testing.T) {
 	check(t, err)
 	c.publish(message{Queue: "q"}, message{Queue: "q"}) // the second opens the shared channel
 	time.Sleep(200 * time.Millisecond)                  // its tenure passes
-	err = pub.Publish(t.Context(), message{Queue: "full"}, message{Queue: "silent"})
-	batch, _ := errors.AsType[*messaging.BatchError](err)
-	if batch == nil || !errors.Is(batch.Errs[1], messaging.ErrUnconfirmed) || errors.Is(err, context.DeadlineExceeded) {
+	stalled := make(chan error, 1)
+	go func() { stalled <- pub.Publish(t.Context(), message{Queue: "silent"}) }()
+	eventually(t, "the messages that await a confirm", 1, func() (n int) {
+		check(t, v.Node.Eval(&n, `lists:sum([N || Pid <- rabbit_channel:list(),
+			[{vhost, Vhost}, {messages_unconfirmed, N}] <- [catch rabbit_channel:info(Pid, [vhost, messages_unconfirmed])], Vhost =:= %s])`, v.Name))
+		return n
+	})
+	refusal(t, pub.Publish(t.Context(), message{Queue: "full"}), messaging.ErrUnconfirmed)
+	if err := <-stalled; !errors.Is(err, messaging.ErrUnconfirmed) || errors.Is(err, context.DeadlineExceeded) {
 		t.Fatalf("got %v; want ErrUnconfirmed before the deadline", err)
 	}
 	c.publish(message{Queue: "q"})
