@@ -148,7 +148,8 @@ func TestPublishGivesUpOnAChannelThatNacksAndThenStalls(t *testing.T) {
 			[{vhost, Vhost}, {messages_unconfirmed, N}] <- [catch rabbit_channel:info(Pid, [vhost, messages_unconfirmed])], Vhost =:= %s])`, v.Name))
 		return n
 	})
-	refusal(t, pub.Publish(t.Context(), message{Queue: "full"}), messaging.ErrUnconfirmed)
+	err = pub.Publish(t.Context(), message{Queue: "full"})
+	equal(t, fmt.Sprint(err, " is unconfirmed"), errors.Is(err, messaging.ErrUnconfirmed), true)
 	if err := <-stalled; !errors.Is(err, messaging.ErrUnconfirmed) || errors.Is(err, context.DeadlineExceeded) {
 		t.Fatalf("got %v; want ErrUnconfirmed before the deadline", err)
 	}
