@@ -47,12 +47,13 @@ type lane struct {
 	refusal *amqp091.Error // why the broker closed it, if it did
 	overdue chan struct{}  // closed once it has been retiring for lanePatience
 	drained atomic.Bool    // it retired with every flight answered
-	direct  bool           // replies come on it and no other, so it stays once a call has got through
+	direct  bool           // its channel also receives direct replies
 
 	mu       sync.Mutex
 	flights  []*flight // oldest first; some may have been confirmed
 	last     *flight
-	tenure   time.Time // when a nack may first retire it; never if zero
+	tenure   time.Time // when a nack may first retire it
+	kept     bool      // a call has got through, so no nack retires it
 	nacked   bool
 	retiring bool
 }
@@ -148,37 +149,59 @@ func (f *flight) answered() bool {
 	return isClosed(f.confirm.Done()) && (f.confirm.Acked() || !f.lane.ch.IsClosed() || f.lane.drained.Load())
 }
 
+// awaitsReply reports whether f is a call that got through, and whose reply can
+// come on no other lane.
+func (f *flight) awaitsReply() bool { return f.lane.direct && f.confirm.Acked() && !f.returned.Load() }
+
 func (ln *lane) trim() {
 	for len(ln.flights) > 0 && ln.flights[0].answered() {
-		if f := ln.flights[0]; !f.confirm.Acked() {
-			ln.nacked = true
-		} else if ln.direct && !f.returned.Load() {
-			ln.tenure = time.Time{}
-		}
+		ln.nacked = ln.nacked || !ln.flights[0].confirm.Acked()
+		ln.kept = ln.kept || ln.flights[0].awaitsReply()
 		ln.flights[0] = nil
 		ln.flights = ln.flights[1:]
 	}
 }
 
-// retires reports whether the lane takes no more messages. It then closes once
-// those in flight are answered.
+// isKept looks for a call that got through, even behind an unanswered one.
+func (ln *lane) isKept() bool {
+	ln.kept = ln.kept || slices.ContainsFunc(ln.flights, (*flight).awaitsReply)
+	return ln.kept
+}
+
+// retires reports whether the lane takes no more messages.
 func (ln *lane) retires() bool {
-	if ln.trim(); ln.retiring || !ln.nacked || ln.tenure.IsZero() || time.Now().Before(ln.tenure) {
+	if ln.trim(); ln.retiring || !ln.nacked || time.Now().Before(ln.tenure) || ln.isKept() {
 		return ln.retiring
 	}
 	ln.retiring = true
 	flights := slices.Clone(ln.flights)
-	ln.link.spawn(func() {
-		patience := time.AfterFunc(lanePatience, func() { close(ln.overdue) })
-		for _, f := range flights {
-			<-f.confirm.Done()
+	ln.link.spawn(func() { ln.retire(flights) })
+	return true
+}
+
+// retire closes the lane once its last flights are answered. Direct calls have
+// no other lane meanwhile, so theirs waits only for lanePatience.
+func (ln *lane) retire(flights []*flight) {
+	answered := awaitAnswers(flights, time.After(lanePatience))
+	if ln.reprieve() {
+		return
+	}
+	if !answered {
+		close(ln.overdue)
+		answered = !ln.direct && awaitAnswers(flights, nil)
+	}
+	ln.drained.Store(answered && !ln.ch.IsClosed())
+	ln.ch.close()
+}
+
+func awaitAnswers(flights []*flight, giveUp <-chan time.Time) bool {
+	for _, f := range flights {
+		select {
+		case <-f.confirm.Done():
+		case <-giveUp:
+			return false
 		}
-		if patience.Stop() && ln.reprieve() {
-			return
-		}
-		ln.drained.Store(!ln.ch.IsClosed())
-		ln.ch.close()
-	})
+	}
 	return true
 }
 
@@ -194,8 +217,7 @@ func (ln *lane) heedNack() {
 func (ln *lane) reprieve() bool {
 	ln.mu.Lock()
 	defer ln.mu.Unlock()
-	ln.trim()
-	ln.retiring = !ln.tenure.IsZero()
+	ln.retiring = !ln.isKept()
 	return !ln.retiring
 }
 

@@ -181,6 +181,31 @@ func TestDirectReplyChannelIsReplacedUntilACallGetsThrough(t *testing.T) {
 	check(t, receive(t, answered))
 }
 
+func TestDirectCallsGoOnBehindAStalledOneAndANack(t *testing.T) {
+	for name, callsBetween := range map[string]int{"before any got through": 0, "after one got through": 1} {
+		t.Run(name, func(t *testing.T) {
+			v := newVhost(t)
+			declareFull(t, v, "full")
+			defer declareSilent(t, v, "unused")()
+			connect(t, v.URL()).handle(subConfig{Queue: "echo"}, echo)
+			rpc, err := connect(t, restrictedURL(t, v, "", ".*", ".*")).RPC(t.Context(), messaging.RPCConfig{})
+			check(t, err)
+			call := func(queue string, timeout time.Duration) error {
+				ctx, cancel := context.WithTimeout(t.Context(), timeout)
+				defer cancel()
+				_, err := rpc.Call(ctx, message{Queue: queue})
+				return err
+			}
+			eventually(t, "a call has stalled", true, func() bool { return errors.Is(call("silent", time.Second), messaging.ErrUnconfirmed) })
+			for range callsBetween {
+				check(t, call("echo", patience))
+			}
+			equal(t, "a call to a full queue is unconfirmed", errors.Is(call("full", patience), messaging.ErrUnconfirmed), true)
+			check(t, call("echo", patience))
+		})
+	}
+}
+
 func TestOneChannelASocket(t *testing.T) {
 	c := connect(t, newVhost(t).URL()+"?channel_max=1")
 	tp := c.tap(subConfig{Topic: "a", Retry: soon})
