@@ -161,8 +161,12 @@ func writeText(w http.ResponseWriter, text []byte) error {
 	return nil
 }
 
-// maxDiscarded is how much more of an oversized POST is read before its refusal.
-const maxDiscarded = 256 << 10
+// discardRest reads a little more of a request that is to be refused, since
+// unread bytes would turn the answer into a reset.
+func discardRest(w http.ResponseWriter, r *http.Request) {
+	_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(farewellTimeout))
+	_, _ = io.CopyN(io.Discard, r.Body, 256<<10)
+}
 
 // post takes the packets of a POST.
 func (c *client) post(w http.ResponseWriter, r *http.Request) {
@@ -174,7 +178,7 @@ func (c *client) post(w http.ResponseWriter, r *http.Request) {
 	done := c.interruptible(w)
 	payload, err := c.receive(nil, r.Body, base64.StdEncoding.EncodedLen(c.server.maxFrameSize()))
 	if errors.Is(err, errTooBig) {
-		_, _ = io.CopyN(io.Discard, r.Body, maxDiscarded) // unread bytes would turn the answer into a reset
+		discardRest(w, r)
 	}
 	if done(); err == nil {
 		c.handlePayload(payload)
