@@ -31,8 +31,8 @@ func refusingAddress(t *testing.T) string {
 // Deadlines of up to 200 µs fall at each point of a dial.
 func TestAFailureIsARefusalOrTheEndOfTheContext(t *testing.T) {
 	address := refusingAddress(t)
-	for step := range time.Duration(2000) {
-		ctx, cancel := context.WithTimeout(t.Context(), step*100*time.Nanosecond)
+	for step := range 2000 {
+		ctx, cancel := context.WithTimeout(t.Context(), time.Duration(step)*100*time.Nanosecond)
 		_, err := dial.TCP(ctx, address)
 		cutShort := errors.Is(err, context.DeadlineExceeded) && ctx.Err() != nil
 		if !cutShort && !errors.Is(err, syscall.ECONNREFUSED) {

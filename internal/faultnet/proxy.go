@@ -155,6 +155,13 @@ func (p *Proxy) CutAfter(d Direction, n int) <-chan struct{} {
 	return f.blown
 }
 
+// Up ends Down, and keeps any pending CutAfter.
+func (p *Proxy) Up() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.down = false
+}
+
 // Restore ends Down and Freeze, and withdraws any pending CutAfter.
 func (p *Proxy) Restore() {
 	p.mu.Lock()

@@ -51,8 +51,9 @@ func cutDuringRecovery(s *scene, proxy *faultnet.Proxy, step int) (points int) {
 		for offset, recovered := 0, false; !recovered; offset += step {
 			proxy.Down()
 			subscribed := s.events.count(messaging.EventSubscribed)
-			proxy.Restore()
-			receive(s.t, "the cut", proxy.CutAfter(direction, offset))
+			cut := proxy.CutAfter(direction, offset)
+			proxy.Up()
+			receive(s.t, "the cut", cut)
 			recovered = s.events.count(messaging.EventSubscribed) >= subscribed+len(s.subs)
 			s.awaitProgress(1)
 			points++

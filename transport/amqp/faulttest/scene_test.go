@@ -95,11 +95,27 @@ func startScene(t *testing.T, with setup) *scene {
 	check(t, s.publisher.Publish(ctx, messaging.Message{Queue: echoQueue}))
 	s.startLoad()
 	s.awaitProgress(50)
+	eventually(t, s.retriesAreTended)
 	s.rebase()
 	s.ledger.figures()
 	s.startLoad()
 	s.awaitProgress(5)
 	return s
+}
+
+// retriesAreTended returns nil once each subscription consumes the last of its retry queues.
+func (s *scene) retriesAreTended() error {
+	queues, err := s.vhost.Queues()
+	tended := 0
+	for _, q := range queues {
+		if strings.HasPrefix(q.Name, "ferry.retry-long.") && q.Consumers > 0 {
+			tended++
+		}
+	}
+	if err == nil && tended < len(s.subs) {
+		err = fmt.Errorf("%d of %d subscriptions consume their retries", tended, len(s.subs))
+	}
+	return err
 }
 
 func (s *scene) handler(r route) messaging.Handler {
