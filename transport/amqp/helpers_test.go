@@ -54,9 +54,11 @@ func connect(t testing.TB, url string) *client {
 
 func connectWith(t testing.TB, cfg transport.Config) *client {
 	t.Helper()
-	cfg.OnEvent = func(e messaging.Event) {
-		if e.Kind == messaging.EventWarning {
-			t.Log(e.Err)
+	if cfg.OnEvent == nil {
+		cfg.OnEvent = func(e messaging.Event) {
+			if e.Kind == messaging.EventWarning {
+				t.Log(e.Err)
+			}
 		}
 	}
 	conn, err := cfg.Open(t.Context())

@@ -12,6 +12,7 @@ import (
 
 	"github.com/ferrymq/ferry/internal/faultnet"
 	"github.com/ferrymq/ferry/messaging"
+	"github.com/ferrymq/ferry/transport"
 	"github.com/ferrymq/ferry/transport/amqp"
 	"github.com/ferrymq/ferry/transport/driver"
 )
@@ -116,6 +117,28 @@ func TestHandingBackToASlowBrokerKillsNoMessage(t *testing.T) {
 		cancel()
 		proxy.Restore()
 	}
+}
+
+func TestAMoveThatOutlastsCloseBringsBackNoDeletedQueue(t *testing.T) {
+	v := newVhost(t)
+	proxy, warnings := faultnet.Start(t, v.Node.Addr()), make(chan error, 16)
+	c := connect(t, v.URL())
+	tp := connectWith(t, transport.Config{URL: v.URL(proxy.Addr()), OnEvent: func(e messaging.Event) {
+		if e.Kind == messaging.EventWarning && strings.Contains(e.Err.Error(), "could not be stored") {
+			warnings <- e.Err
+		}
+	}}).tap(subConfig{Queue: "q", Retry: soon})
+	c.publish(message{Queue: "q"})
+	d := receive(t, tp.deliveries)
+	proxy.Freeze()
+	check(t, d.Settle(messaging.Requeue, nil))
+	ctx, cancel := context.WithTimeout(t.Context(), time.Millisecond)
+	defer cancel()
+	refusal(t, tp.Close(ctx), context.DeadlineExceeded)
+	check(t, c.Admin().DeleteQueue(t.Context(), "q"))
+	proxy.Restore()
+	eventually(t, "the retry is given up", true, func() bool { return len(warnings) > 0 })
+	equal(t, "the side queues", len(queueNames(t, v, ".q")), 0)
 }
 
 func TestRetryDoesNotWaitForASilentListener(t *testing.T) {

@@ -41,6 +41,10 @@ type sides struct {
 	expires time.Duration // zero if they last
 	made    [2]bool       // the mover has seen to sideQueues, and to the dead letters
 
+	// making ends when Close stops waiting, after which the queue may be deleted.
+	making     context.Context
+	stopMaking context.CancelFunc
+
 	renewed  atomic.Int64 // when they were last made or renewed, in Unix nanoseconds
 	appeared signal
 	stopping context.Context
@@ -52,6 +56,7 @@ type sides struct {
 func newSides(s *stream) *sides {
 	d := &sides{stream: s, expires: sideExpiry(&s.src), appeared: newSignal(), done: make(chan struct{})}
 	d.stopping, d.stop = context.WithCancel(s.work)
+	d.making, d.stopMaking = context.WithCancel(s.work)
 	close(d.done)
 	return d
 }
@@ -101,9 +106,9 @@ func (d *sides) provide(moves []*move, again bool) {
 			part = 1
 		}
 		switch {
-		case d.made[part] || errs[part] != nil:
+		case d.made[part] || errs[part] != nil || d.making.Err() != nil:
 		case part == 1:
-			errs[part] = s.link.run(s.work, func() error { return s.link.ensureOwn(s.work, deadQueue(s.src.Queue), 0) })
+			errs[part] = s.link.run(d.making, func() error { return s.link.ensureOwn(d.making, deadQueue(s.src.Queue), 0) })
 		default:
 			errs[part] = d.ensure(again)
 		}
@@ -124,8 +129,8 @@ func (l *link) ensureOwn(ctx context.Context, queue string, expires time.Duratio
 // of ones that it finds too, since whoever made those may not have.
 func (d *sides) ensure(force bool) error {
 	s, l := d.stream, d.stream.link
-	err := l.run(s.work, func() error {
-		if _, err := l.inspect(s.work, suspectQueue(s.src.Queue)); !missing(err) && !force {
+	err := l.run(d.making, func() error {
+		if _, err := l.inspect(d.making, suspectQueue(s.src.Queue)); !missing(err) && !force {
 			return err
 		}
 		return d.declare()
@@ -149,7 +154,7 @@ func (d *sides) declare() error {
 	}
 	d.renewed.Store(time.Now().UnixNano())
 	for _, name := range slices.Backward(names) {
-		if err := s.link.declareOwn(s.work, name, d.expires); err != nil {
+		if err := s.link.declareOwn(d.making, name, d.expires); err != nil {
 			return err
 		}
 	}

@@ -141,6 +141,7 @@ func (s *stream) Close(ctx context.Context) error {
 	if err == nil || errors.Is(err, driver.ErrLinkDown) {
 		return nil
 	}
+	s.sides.stopMaking()
 	time.AfterFunc(closePatience, s.abandon)
 	return err
 }

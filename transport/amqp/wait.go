@@ -21,6 +21,9 @@ func (s signal) raise() {
 type limit chan struct{}
 
 func (m limit) enter(ctx context.Context, l *link) error {
+	if err := ctx.Err(); err != nil {
+		return err
+	}
 	select {
 	case m <- struct{}{}:
 		return nil

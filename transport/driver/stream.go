@@ -94,7 +94,8 @@ type Settler interface {
 	Settle(s Settlement)
 	// Close waits until the broker has the settlements so far, then hands
 	// back every other message, using up no attempt. It is called once, on an
-	// ended stream too, and leaves no goroutine.
+	// ended stream too, and leaves no goroutine. If ctx ends first it may go
+	// on for a few seconds, but not past the link's Close.
 	Close(ctx context.Context) error
 }
 
