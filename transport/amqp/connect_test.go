@@ -168,6 +168,26 @@ func TestBrokenHandshakeIsNoRefusal(t *testing.T) {
 	}
 }
 
+func TestNoRivalGetsANameAsItsGhostLetsGo(t *testing.T) {
+	v := newVhost(t)
+	first, second := faultnet.Start(t, v.Node.Addr()), faultnet.Start(t, v.Node.Addr())
+	c, rival, me := connect(t, v.URL(first.Addr(), second.Addr())), connect(t, v.URL()), messaging.ConsumerConfig{Name: "me"}
+	_, err := c.Consumer(t.Context(), me)
+	check(t, err)
+	first.HalfOpen(faultnet.Server)
+	eventually(t, "it has reconnected", true, func() bool { return second.Links() == 2 && c.Health() == nil })
+	first.Cut()
+	eventually(t, "the heirs", 0, func() int {
+		for range 20 {
+			_, err := rival.Consumer(t.Context(), me)
+			refusal(t, err, messaging.ErrNameTaken)
+		}
+		return len(queueNames(t, v, "ferry.heir.me"))
+	})
+	_, err = rival.Consumer(t.Context(), me)
+	refusal(t, err, messaging.ErrNameTaken)
+}
+
 func TestHostsAreTriedInTurn(t *testing.T) {
 	v := newVhost(t)
 	down, frozen, up := faultnet.Start(t, v.Node.Addr()), faultnet.Start(t, v.Node.Addr()), faultnet.Start(t, v.Node.Addr())

@@ -9,7 +9,6 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"github.com/rabbitmq/amqp091-go"
 
@@ -23,7 +22,6 @@ type link struct {
 	connector *connector
 	listener  driver.LinkListener
 	host      string
-	opened    time.Time
 	codec     codec
 
 	ctx        context.Context // ends with the link; its cause says why
@@ -64,7 +62,6 @@ func newLink(ctx context.Context, c *connector, d *dialer, listener driver.LinkL
 		connector: c,
 		listener:  listener,
 		host:      d.host,
-		opened:    time.Now(),
 		browsing:  make(limit, 1),
 		idle:      make(chan *channel, 1),
 		sockets:   map[*socket]string{},

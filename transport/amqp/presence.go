@@ -1,9 +1,11 @@
 package amqp
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/rabbitmq/amqp091-go"
@@ -15,8 +17,6 @@ const (
 	reclaimPoll = 100 * time.Millisecond
 	// reclaimGrace is how long a name may stay locked after its token is free.
 	reclaimGrace = 2 * time.Second
-	// ghostPatience is how long a new link waits for the last one to let go.
-	ghostPatience = 2 * time.Second
 )
 
 // errGhost reports a name that an earlier link of this connector still locks.
@@ -25,7 +25,8 @@ var errGhost = errors.New("the broker has not noticed that the last link is gone
 // A claim is a name held through exclusive queues. One is bound under the name
 // for watchers to probe. A consumer also locks a queue named after the name,
 // and one named after its connector's token, which tells a lock that its own
-// dead link holds from a rival's.
+// dead link holds from a rival's. While such a ghost has the name, the consumer
+// runs as its heir, and rivals leave the name alone even once it is free.
 type claim struct {
 	link   *link
 	name   string
@@ -58,7 +59,7 @@ func (c *claim) take(ctx context.Context, role messaging.Role) error {
 	l := c.link
 	var ghost bool
 	if c.locks {
-		err := c.lockAfterGhost(ctx)
+		err := c.lock(ctx)
 		if ghost = errors.Is(err, errGhost); err != nil && !ghost {
 			return err
 		}
@@ -98,17 +99,23 @@ func locked(err error) bool {
 func (c *claim) lock(ctx context.Context) error {
 	l := c.link
 	if err := c.own(ctx, ownName("token-"+l.connector.token, c.name), Table{}); locked(err) {
-		return errGhost
+		return cmp.Or(c.becomeHeir(ctx), errGhost)
 	} else if err != nil {
 		return err
 	}
+	taken := fmt.Errorf("%w: another consumer is named %q", messaging.ErrNameTaken, c.name)
 	_, wasOurs := l.connector.names.Load(c.name)
+	if !wasOurs {
+		if _, err := l.inspect(ctx, c.heirQueue()); refused(err, amqp091.ResourceLocked) {
+			return taken
+		}
+	}
 	for giveUp := time.Now().Add(reclaimGrace); ; {
 		if err := c.own(ctx, ownName("name", c.name), Table{}); !locked(err) {
 			return err
 		}
 		if !wasOurs || time.Now().After(giveUp) {
-			return fmt.Errorf("%w: another consumer is named %q", messaging.ErrNameTaken, c.name)
+			return taken
 		}
 		if err := l.sleep(ctx, reclaimPoll); err != nil {
 			return err
@@ -116,17 +123,30 @@ func (c *claim) lock(ctx context.Context) error {
 	}
 }
 
-// lockAfterGhost is lock, with time for the broker to clear up after a link
-// that it knows to be gone. A consumer that ran meanwhile could lose its name.
-func (c *claim) lockAfterGhost(ctx context.Context) error {
-	for pause := 5 * time.Millisecond; ; pause = min(2*pause, reclaimPoll) {
-		if err := c.lock(ctx); !errors.Is(err, errGhost) || time.Since(c.link.opened) > ghostPatience {
-			return err
-		}
-		if err := c.link.sleep(ctx, pause); err != nil {
-			return err
-		}
+func (c *claim) heirQueue() string { return ownName("heir", c.name) }
+
+// becomeHeir does nothing while another ghost is the heir.
+func (c *claim) becomeHeir(ctx context.Context) error {
+	if slices.Contains(c.queues, c.heirQueue()) {
+		return nil
 	}
+	if err := c.own(ctx, c.heirQueue(), Table{}); !locked(err) {
+		return err
+	}
+	return nil
+}
+
+// resignAsHeir frees the place for the next link.
+func (c *claim) resignAsHeir(ctx context.Context) error {
+	i := slices.Index(c.queues, c.heirQueue())
+	if i < 0 {
+		return nil
+	}
+	err := c.link.deleteQueues(ctx, c.queues[i])
+	if err == nil {
+		c.queues = slices.Delete(c.queues, i, i+1)
+	}
+	return err
 }
 
 // reclaim locks the name once the old link lets go. If a rival is quicker it
@@ -137,6 +157,9 @@ func (c *claim) reclaim(ctx context.Context) {
 		err := c.lock(ctx)
 		if errors.Is(err, errGhost) {
 			continue
+		}
+		if err == nil {
+			err = c.resignAsHeir(ctx)
 		}
 		if err != nil && ctx.Err() == nil {
 			c.link.fail(fmt.Errorf("reclaim the name %q: %s", c.name, err.Error()))
