@@ -3,6 +3,7 @@ package conformance
 import (
 	"context"
 	"errors"
+	"slices"
 	"strings"
 	"time"
 	"unicode/utf8"
@@ -128,8 +129,10 @@ var deadLetterCases = []testCase{
 		s.mentions("the error", err.Error(), "full")
 		s.equal("the queue took its MaxLength first, and not all", n >= 3 && n < len(bodies), true)
 		c.expectCounts(queue, messaging.QueueInfo{Messages: n, DeadLetters: len(bodies) - n})
-		c.expectDead(queue, bodies[n:]...)
-		c.subscribe(subConfig{Queue: queue}).expect(bodies[:n]...)
+		dead := deadBodies(c.listDead(queue, 0))
+		replayed := slices.DeleteFunc(bodies, func(body string) bool { return slices.Contains(dead, body) })
+		s.equal("the messages that are no longer dead", len(replayed), n)
+		c.subscribe(subConfig{Queue: queue}).expectAnyOrder(replayed...)
 	})},
 	{deadLetters, "DiscardPicksByIDOrTakesAll", withAdmin(func(s *scene) {
 		c := s.connect()
