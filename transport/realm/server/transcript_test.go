@@ -131,6 +131,9 @@ func (p *player) play(r recorded) {
 		p.settle(r.Conn)
 		w.write("41")
 		p.unread[r.Conn] = append(p.unread[r.Conn], w.rest()...)
+		eventually(p.t, "the connection counted out", func() bool {
+			return !slices.ContainsFunc(p.livePeers(), func(live *peer) bool { return live.id == w.id })
+		})
 	case r.Binary:
 		w.attach(r.Frame[1:])
 		p.settle(r.Conn)
